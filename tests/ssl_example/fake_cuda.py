@@ -67,7 +67,7 @@ def emulate_cuda_graphs(monkeypatch, counts):
             yield
         graph.undo()
 
-    stream = SimpleNamespace(wait_stream=lambda other: None)
+    stream = SimpleNamespace(wait_stream=id, wait_event=id, record_event=object)
     fakes = {
         "CUDAGraph": lambda: Graph(counts),
         "graph": capture,
@@ -78,3 +78,4 @@ def emulate_cuda_graphs(monkeypatch, counts):
     }
     for name, fake in fakes.items():
         monkeypatch.setattr(torch.cuda, name, fake)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)

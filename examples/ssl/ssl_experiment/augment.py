@@ -6,11 +6,13 @@ inside a CUDA graph.
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from . import imaging
+from .branches import side_by_side
 
 _CROP_ATTEMPTS = 10
 _NOISE_SHARES = (2 * _CROP_ATTEMPTS + 2, 4, 4, 1, 5)  # crop, jitter amounts, their order, sigma, coins
@@ -110,10 +112,15 @@ class Augment(nn.Module):
     def forward(self, pixels: Tensor, noise: Tensor) -> list[Tensor]:
         """One tensor per view, given `noise` (n, views, NOISE_PER_VIEW)."""
         images = pixels / 255
-        return [self._normalise(make_view(images, view, noise[:, i])) for i, view in enumerate(self.views)]
+        return side_by_side(
+            [partial(self._view, images, view, noise[:, i]) for i, view in enumerate(self.views)]
+        )
 
     def plain(self, pixels: Tensor) -> Tensor:
         return self._normalise(pixels / 255)
+
+    def _view(self, images: Tensor, view: View, noise: Tensor) -> Tensor:
+        return self._normalise(make_view(images, view, noise))
 
     def _normalise(self, images: Tensor) -> Tensor:
         return ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)

@@ -4,6 +4,7 @@ import copy
 import math
 import warnings
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from . import capturable
 from .augment import GLOBAL_VIEWS
+from .branches import side_by_side
 from .encoder import Encoder
 
 Outputs = list[Tensor]
@@ -39,7 +41,10 @@ class Method(nn.Module):
         self.encoder = encoder
 
     def forward(self, views: list[Tensor]) -> Outputs:
-        return [self.head(self.encoder(view)) for view in views]
+        return side_by_side([partial(self.student, view) for view in views])
+
+    def student(self, view: Tensor) -> Tensor:
+        return self.head(self.encoder(view))
 
     def loss(self, outputs: Outputs, labels: Tensor) -> Tensor:
         return self.criterion(*outputs)
@@ -98,8 +103,8 @@ class SwAV(Method):
     def before_step(self) -> None:
         self.prototypes.normalize()
 
-    def forward(self, views: list[Tensor]) -> Outputs:
-        return [self.prototypes(F.normalize(z, dim=1)) for z in super().forward(views)]
+    def student(self, view: Tensor) -> Tensor:
+        return self.prototypes(F.normalize(super().student(view), dim=1))
 
     def loss(self, outputs: Outputs, labels: Tensor) -> Tensor:
         return self.criterion(outputs[:GLOBAL_VIEWS], outputs[GLOBAL_VIEWS:]).squeeze()
@@ -131,9 +136,12 @@ class Distillation(Method):
         torch._foreach_add_(teacher, change)
 
     def forward(self, views: list[Tensor]) -> Outputs:
+        targets = [partial(self.target, view) for view in views[:GLOBAL_VIEWS]]
+        return side_by_side([*targets, *[partial(self.student, view) for view in views]])
+
+    def target(self, view: Tensor) -> Tensor:
         with torch.no_grad():
-            targets = [self.teacher(view) for view in views[:GLOBAL_VIEWS]]
-        return targets + super().forward(views)
+            return self.teacher(view)
 
 
 class BYOL(Distillation):
@@ -144,9 +152,8 @@ class BYOL(Distillation):
         self.criterion = losses.NegativeCosineSimilarity()
         self.add_teacher(copy.deepcopy(self.head))
 
-    def forward(self, views: list[Tensor]) -> Outputs:
-        outputs = super().forward(views)
-        return outputs[:GLOBAL_VIEWS] + [self.predictor(z) for z in outputs[GLOBAL_VIEWS:]]
+    def student(self, view: Tensor) -> Tensor:
+        return self.predictor(super().student(view))
 
     def loss(self, outputs: Outputs, labels: Tensor) -> Tensor:
         target0, target1, prediction0, prediction1 = outputs

@@ -1,5 +1,6 @@
 """One training step, from uint8 images to updated weights: eager, compiled, or replayed as a CUDA graph."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from lightning.fabric import Fabric
 from torch import Tensor
 
 from .augment import Augment
+from .branches import Branches
 from .methods import Method
 from .settings import Options, Settings
 
@@ -16,6 +18,8 @@ class Step:
         self, fabric: Fabric, method: Method, augment: Augment, settings: Settings, options: Options
     ) -> None:
         self.fabric, self.method = fabric, method
+        # Outside a graph the host could not feed several streams, and a compiled model cannot switch them.
+        self.branches = Branches(method).open if options.graph and not options.compile else nullcontext
         self.augment: Any = torch.compile(augment, dynamic=False) if options.compile else augment
         model: Any = torch.compile(method, dynamic=False) if options.compile else method
         self.model = fabric.setup_module(model)
@@ -30,7 +34,9 @@ class Step:
     def __call__(self, pixels: Tensor, labels: Tensor, noise: Tensor) -> Tensor:
         """Train on one batch and return its loss, without waiting for the device."""
         self.method.before_step()
-        loss = self.method.loss(self.model(self.augment(pixels, noise)), labels)
+        with self.branches():
+            outputs = self.model(self.augment(pixels, noise))
+        loss = self.method.loss(outputs, labels)
         self.fabric.backward(loss)
         for parameter in self.method.frozen():
             parameter.grad = None
