@@ -7,6 +7,7 @@ that WHITEN_TEST_IMAGES names.
 import copy
 import os
 
+import oracle
 import pytest
 import torch
 import torch.nn.functional as F
@@ -72,7 +73,7 @@ def test_convert_keeps_the_logits(pretrained, batches, layer):
         (whiten.SWBN, {"alpha": 1e-3}, torch.float32),
         (whiten.IterNorm, {"where": lambda name, _: name == "bn1"}, torch.float32),
         # With IterNorm everywhere, a few steps can take the logits into the hundreds. There the unfolded
-        # model's own float32 rounding exceeds the bound.
+        # model's own float32 rounding exceeds the bound, which in float32 holds as a relative error.
         (whiten.IterNorm, {"num_channels": 64}, torch.float64),
     ],
 )
@@ -87,6 +88,8 @@ def test_fold_keeps_the_logits_after_training(pretrained, batches, layer, kwargs
         optimiser.step()
     assert largest_change(pretrained, model.eval(), batches[-1]) > 0.1
 
+    with torch.no_grad():
+        assert oracle.error(whiten.fold(model)(batches[-1]), model(batches[-1])) <= 1e-4
     folded = whiten.fold(model.to(dtype))
     assert count(folded, torch.nn.Identity) == count(model, torch.nn.Identity) + count(model, layer)
     assert largest_change(model, folded, batches[-1].to(dtype)) <= 1e-4
