@@ -30,6 +30,10 @@ class Whiten(torch.autograd.Function):
         return *_dispatch.backend(problem.kernels).backward(problem, dy, x, weight, bias, state, needs), None
 
 
+# Function.apply only prepares for torch.func, which never comes this way, before it calls this.
+apply = super(torch.autograd.Function, Whiten).apply  # type: ignore[misc]
+
+
 def differentiable_backward(
     problem: Problem,
     dy: Tensor,

@@ -39,11 +39,15 @@ def _in_reentrant_checkpoint() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-def begin(x: Tensor, whitening: Tensor) -> _Call | None:
-    """Opens a record if this call may be repeated. The caller puts a copy of the stepped matrix in it."""
+def is_at_stake() -> bool:
+    """Whether a call made now may be repeated, or is the repetition."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None or in_backward() or _in_reentrant_checkpoint()
+
+
+def begin(x: Tensor, whitening: Tensor) -> _Call:
+    """Opens the record of a call. The caller puts a copy of the stepped matrix in it."""
     reentrant = _in_reentrant_checkpoint()
-    if not reentrant and torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
-        return None
     call = _Call(x.shape, _fingerprint(x), torch.autograd._get_sequence_nr() - reentrant)
     pending = (earlier for earlier in _calls.get(whitening, ()) if earlier.repeated_by is None)
     _calls[whitening] = deque([*pending, call], _REMEMBERED_CALLS)

@@ -1,11 +1,14 @@
 """Sends a checked call down the path that suits the mode PyTorch is in."""
 
+import operator
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import _checks, _dispatch, _ops, _reference, _replay
-from ._autograd import Whiten
+from . import _checks, _dispatch, _ops, _reference, _replay, _shortcut
+from ._autograd import apply
 from ._problem import RUNNING, ZCA, Buffers, Rates, Settings, pose
 from ._tracing import is_exporting
 
@@ -18,7 +21,9 @@ def whiten(
     settings: Settings,
     rates: Rates,
     fused: bool,
+    signature: Hashable | None,
 ) -> Tensor:
+    """Given the call's `signature`, this leaves a shortcut for the next one like it."""
     if not settings.process_group:  # otherwise this rank must join the collective, whatever it holds
         if x.numel() == 0:  # no sample gives a zero gradient to the parameters, as in BatchNorm
             return x + sum(p.sum().to(x.dtype) for p in (weight, bias) if p is not None)
@@ -26,8 +31,8 @@ def whiten(
             _checks.several_samples(x, settings.axis)
     if settings.solver == ZCA and x.is_mps:
         raise ValueError("ZCANorm trains in float64, which the input's device (MPS) lacks; use IterNorm")
-    if not settings.criterion or torch.compiler.is_compiling():
-        return _run(x, weight, bias, buffers, settings, rates, fused)
+    if not settings.criterion or torch.compiler.is_compiling() or not _replay.is_at_stake():
+        return _run(x, weight, bias, buffers, settings, rates, fused, signature)
 
     whitening = buffers.matrix
     assert whitening is not None
@@ -36,8 +41,7 @@ def whiten(
         return _run(x, weight, bias, buffers, settings._replace(criterion=""), rates, fused)
     call = _replay.begin(x, whitening)
     y = _run(x, weight, bias, buffers, settings, rates, fused)
-    if call is not None:
-        call.whitening = whitening.clone()
+    call.whitening = whitening.clone()
     return y
 
 
@@ -49,6 +53,7 @@ def _run(
     settings: Settings,
     rates: Rates,
     fused: bool,
+    signature: Hashable | None = None,
 ) -> Tensor:
     if not fused or _needs_plain_operations(x):
         y, updated = _reference.whiten(x, weight, bias, _guarded(buffers, settings), settings, rates)
@@ -56,6 +61,7 @@ def _run(
         return y
 
     # The backends address their operands as plain memory. Anything else goes through a copy.
+    given = x, weight, bias
     x = x.resolve_neg()
     weight = weight if weight is None else weight.contiguous()
     bias = bias if bias is None else bias.contiguous()
@@ -64,11 +70,9 @@ def _run(
         _store(buffers, updated)
         return y
     problem = pose(x.shape, x.stride(), settings, _dispatch.uses_kernels(x, weight, settings))
-    return _apply(x, weight, bias, (problem, buffers, rates))
-
-
-# Function.apply only prepares for torch.func, which never comes this way, before it calls this.
-_apply = super(torch.autograd.Function, Whiten).apply  # type: ignore[misc]
+    if signature is not None and problem.kernels and all(map(operator.is_, given, (x, weight, bias))):
+        _shortcut.remember(signature, problem)
+    return apply(x, weight, bias, (problem, buffers, rates))
 
 
 def _needs_plain_operations(x: Tensor) -> bool:

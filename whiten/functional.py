@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _checks, _problem, _reference, _route, _sync
+from . import _autograd, _checks, _problem, _reference, _replay, _route, _shortcut, _sync
 
 __all__ = ["inv_sqrt", "iter_norm", "swbn"]
 
@@ -58,18 +58,23 @@ def _decorrelate(
     process_group: Any,
 ) -> Tensor:
     """IterNorm and ZCANorm, which differ only in their solver."""
-    axis = _checks.activation(x, channel_axis)
     rates = _problem.Rates(_checks.positive("eps", eps), _checks.momentum(momentum))
+    buffers = _problem.Buffers(running_mean, running_wm)
+    choices = solver, T, training, num_groups, channel_axis
+    signature = _shortcut.signature(x, weight, bias, buffers, *choices) if fused and not sync else None
+    if problem := _shortcut.find(signature, x):
+        return _autograd.apply(x, weight, bias, (problem, buffers, rates))
+
+    axis = _checks.activation(x, channel_axis)
     _checks.together("running_mean", running_mean, "running_wm", running_wm)
     groups = _checks.groups(_groups_of(running_wm) if num_groups is None else num_groups, x.shape[axis])
-    buffers = _problem.Buffers(running_mean, running_wm)
     _checks.operands(x, axis, groups, weight, bias, buffers, "running_wm")
     if training or running_wm is None:
         group = _sync.group_name(sync and training, process_group)
         settings = _problem.Settings(solver, groups, axis, T, "", group)
     else:
         settings = _problem.Settings(_problem.RUNNING, groups, axis)
-    return _route.whiten(x, weight, bias, buffers, settings, rates, fused)
+    return _route.whiten(x, weight, bias, buffers, settings, rates, fused, signature)
 
 
 def swbn(
@@ -97,17 +102,24 @@ def swbn(
     place. Without, it uses those two, or the batch's statistics if they are None. `weight` is (C,) or, for
     the dense affine, (G, c, c).
     """
-    axis = _checks.activation(x, channel_axis)
     criterion, alpha = _checks.criterion(criterion), _checks.alpha(alpha)
     if isinstance(alpha, Tensor):
+        _checks.floating("input", x)
         alpha = alpha.detach().to(x.device, torch.promote_types(x.dtype, torch.float32))
     rates = _problem.Rates(
         _checks.positive("eps", eps), _checks.momentum(momentum), alpha, _checks.max_trace(max_trace)
     )
+    buffers = _problem.Buffers(running_mean, whitening, running_var)
+    signature = None
+    if fused and not sync and not torch.compiler.is_compiling() and not _replay.is_at_stake():
+        signature = _shortcut.signature(x, weight, bias, buffers, criterion, training, channel_axis)
+    if problem := _shortcut.find(signature, x):
+        return _autograd.apply(x, weight, bias, (problem, buffers, rates))
+
+    axis = _checks.activation(x, channel_axis)
     _checks.together("running_mean", running_mean, "running_var", running_var)
     _checks.floating("whitening", whitening)
     groups = _checks.groups(_groups_of(whitening), x.shape[axis])
-    buffers = _problem.Buffers(running_mean, whitening, running_var)
     _checks.operands(x, axis, groups, weight, bias, buffers, "whitening")
     if training:
         settings = _problem.Settings(
@@ -115,7 +127,7 @@ def swbn(
         )
     else:
         settings = _problem.Settings(_problem.SWBN if running_var is None else _problem.RUNNING, groups, axis)
-    return _route.whiten(x, weight, bias, buffers, settings, rates, fused)
+    return _route.whiten(x, weight, bias, buffers, settings, rates, fused, signature)
 
 
 def inv_sqrt(a: Tensor, T: int = 5) -> Tensor:

@@ -99,6 +99,13 @@ class Whitening(LazyModuleMixin, nn.Module):
             )
         return self._whiten(x)
 
+    def _tensors(self, *names: str) -> list[Any]:
+        """Parameters and buffers by name, several times faster than `nn.Module.__getattr__` finds them."""
+        if torch.compiler.is_compiling():
+            return [getattr(self, name) for name in names]
+        own = self._parameters | self._buffers
+        return [own[name] if name in own else getattr(self, name) for name in names]
+
     def reset_running_stats(self) -> None:
         """Returns every buffer to its first value."""
         if self.num_features is not None:

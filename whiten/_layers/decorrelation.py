@@ -28,8 +28,10 @@ class Decorrelation(Whitening):
         self.running_wm.copy_(torch.diag_embed(scale.view(self.num_groups, -1)))
 
     def _decorrelate(self, x: Tensor, solver: str, T: int) -> Tensor:
-        mean, matrix = (self.running_mean, self.running_wm) if self.track_running_stats else (None, None)
+        weight, bias, mean, matrix = self._tensors("weight", "bias", "running_mean", "running_wm")
+        if not self.track_running_stats:
+            mean = matrix = None
         return functional._decorrelate(
-            solver, T, x, mean, matrix, self.weight, self.bias, self.training, self.momentum, self.eps,
+            solver, T, x, mean, matrix, weight, bias, self.training, self.momentum, self.eps,
             self.num_groups, self.channel_axis, self.fused, self.sync, self.process_group,
         )  # fmt: skip

@@ -76,9 +76,13 @@ class SWBN(Whitening):
         self.running_var.copy_(var)
 
     def _whiten(self, x: Tensor) -> Tensor:
-        mean, var = (self.running_mean, self.running_var) if self.track_running_stats else (None, None)
+        weight, bias, mean, var, whitening = self._tensors(
+            "weight", "bias", "running_mean", "running_var", "whitening"
+        )
+        if not self.track_running_stats:
+            mean = var = None
         return functional.swbn(
-            x, mean, var, self.whitening, self.weight, self.bias, self.training, self.momentum, self.eps,
+            x, mean, var, whitening, weight, bias, self.training, self.momentum, self.eps,
             criterion=self.criterion, alpha=self.alpha, max_trace=self.max_trace,
             channel_axis=self.channel_axis, fused=self.fused, sync=self.sync,
             process_group=self.process_group,
