@@ -53,16 +53,18 @@ def plan(site: Path, *, has_gpu: bool, quick: bool) -> list[list[Stage]]:
         )
 
     install = [python, "-m", "pip", "install", "--no-index", "--no-build-isolation", "--no-deps"]
-    workers = ["-n", "6"] if importlib.util.find_spec("xdist") else []
+    workers = ["-n", "10"] if importlib.util.find_spec("xdist") else []
     pytest = [python, "-m", "pytest", str(ROOT / "tests"), "-m", "gpu", "-q", "--tb=short", *workers]
+    precompile = [python, str(ROOT / "bench" / "precompile.py"), "--jobs", "6"]
     return [
         [Stage("build", [*install, "--target", str(site), str(ROOT)], limit=180)],
         [
             Stage("check", check, limit=130),
-            Stage("tests", pytest, limit=130, skip=no_gpu, environment={"OMP_NUM_THREADS": "2"}),
+            Stage("tests", pytest, limit=130, skip=no_gpu, environment={"OMP_NUM_THREADS": "1"}),
             sanitiser("memcheck"),
             sanitiser("racecheck"),
-            script("budget", 130, "--jobs", "4", *(["--cases", "256x512"] if quick else [])),
+            Stage("precompile", precompile, limit=130, skip=no_gpu or ("a rehearsal" if quick else None)),
+            script("budget", 130, "--jobs", "2", *(["--cases", "256x512"] if quick else [])),
         ],
         [script("overhead", 60, *size)],
         [script("kernels", 45, skip=no_gpu)],

@@ -1,9 +1,13 @@
-"""Launches and time of each GPU kernel in one forward and one backward of IterNorm and SWBN."""
+"""Launches and time of each GPU kernel in one forward and one backward of IterNorm and SWBN.
+
+Here each kernel starts only when the last has ended, or its time would include its wait.
+"""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Collection, Sequence
+from unittest import mock
 
 import torch
 from harness import cases, cli, profiling, records, tables, variants
@@ -12,6 +16,7 @@ from harness.records import Record
 from torch import Tensor
 
 from whiten._dispatch import describe
+from whiten._kernels import runtime
 
 CALLS = 10
 
@@ -55,7 +60,8 @@ def main(argv: Sequence[str]) -> None:
     print(tables.provenance(record), f"whiten: {describe(args.device)}", sep="\n")
     for case in selected:
         for layer in variants.on_kernels(case):
-            record["profiles"].append(profile(layer, case, args.device))
+            with mock.patch.object(runtime, "launching", lambda device: runtime.Launching(overlap=False)):
+                record["profiles"].append(profile(layer, case, args.device))
             print("", tables.kernels(record["profiles"][-1]).text(), sep="\n", flush=True)
             if args.json:
                 records.write(record, args.json)

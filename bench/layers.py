@@ -135,7 +135,7 @@ def parser() -> argparse.ArgumentParser:
         help=f"wildcards, or of: {' '.join(variants.ALL)}",
     )
     add("--compile", action=argparse.BooleanOptionalAction, help="time torch.compile too (default: on a GPU)")
-    add("--seconds", type=cli.seconds, help="time spent per case (default: 15 on a CPU, else 4)")
+    add("--seconds", type=cli.seconds, help="time spent per case (default: 15 on a CPU, else 2)")
     add("--quick", action="store_true", help="tiny cases and the fewest rounds, to see that it works")
     add(
         "--json",
@@ -159,7 +159,7 @@ def main(argv: Sequence[str]) -> None:
     device, progress = args.device, cli.Progress()
     seconds = args.seconds
     if seconds is None:
-        seconds = 0 if args.quick else 15 if device.type == "cpu" else 4
+        seconds = 0 if args.quick else 15 if device.type == "cpu" else 2
     try:
         planned = plan(args)
         if args.chart.suffix not in (".png", ".svg", ".pdf"):

@@ -71,7 +71,7 @@ def choices(entry: str, tile: Tile) -> dict[str, Sequence[Any]]:
 
 def is_safe(tile: Tile) -> bool:
     """Triton has miscompiled chained products of 64 rows with 8 warps."""
-    return tile.warps < 8 or tile.block > 64
+    return tile.warps < 8 or tile.block != 64 or tile.layers > 1
 
 
 def neighbours(entry: str, tile: Tile) -> list[Tile]:
@@ -80,6 +80,10 @@ def neighbours(entry: str, tile: Tile) -> list[Tile]:
     ]
     # A warp takes 16 rows, so a new block also gets a try with the warps that suit it.
     found += [tile._replace(block=rows, warps=rows // 16) for rows in choices(entry, tile).get("block", ())]
+    if entry.endswith("product"):  # Or a warp takes a layer of the sum.
+        found = [other._replace(layers=other.warps) if tile.layers > 1 else other for other in found]
+        found += [tile._replace(layers=layers, warps=layers) for layers in (4, 8)]
+        found += [tile._replace(layers=1, warps=tile.block // 16)]
     return [other for other in dict.fromkeys(found) if other != tile and is_safe(other)]
 
 
@@ -281,7 +285,7 @@ class Sweep:
     def backward_tiles(self) -> Iterator[Record]:
         for workload in self._workloads:
             trace = kernel_path.trace_of(*workload, self._multiprocessors)
-            trace.backward["device"] = runtime.current_device()
+            trace.backward["device"] = torch.cuda.current_device() if torch.cuda.is_available() else 0
             if chosen := kernel_path.backward_tile(runtime.extension(), trace):
                 settings: dict[Any, Setting] = {
                     tile: functools.partial(backward_tile, tile) for tile in kernel_path.BACKWARD_TILES

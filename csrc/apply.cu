@@ -69,6 +69,7 @@ __device__ __forceinline__ void stage_matrix(const Call& call, Matrix& panel, co
 template <class Element, bool kChannelsLast>
 __global__ void __launch_bounds__(kStreamThreads, kResidentStreamBlocks)
     apply_kernel(const __grid_constant__ Call call) {
+  ptx::follow_previous_kernel();
   using Share = Slice<Element, kChannelsLast>;
   using Shared = ApplyShared<Element, kChannelsLast>;
   Shared& shared = shared_as<Shared>();

@@ -3,7 +3,10 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <cstring>
+
 #include "plan.h"
+#include "sequence.h"
 
 namespace py = pybind11;
 using namespace whiten;
@@ -23,6 +26,8 @@ Dtype dtype_named(const py::handle& name) {
                                       {"torch.bfloat16", Dtype::kBfloat16},
                                       {"torch.float16", Dtype::kFloat16}});
 }
+
+using LaunchingFields = std::pair<bool, size_t>;
 
 std::unique_ptr<Plan> make_plan(const py::kwargs& fields) {
   Spec spec;
@@ -55,6 +60,7 @@ std::unique_ptr<Plan> make_plan(const py::kwargs& fields) {
   read("device", spec.device);
   read("multiprocessors", spec.multiprocessors);
   read("tile", spec.tile);
+  std::tie(spec.launching.overlap, spec.launching.graph_from) = fields["launching"].cast<LaunchingFields>();
   const py::gil_scoped_release unlocked;  // the driver may load, or even compile, the kernels now
   return std::make_unique<Plan>(spec);
 }
@@ -66,12 +72,49 @@ void run(const Plan& plan, uintptr_t dy, uintptr_t x, uintptr_t weight, uintptr_
   plan.run({dy, x, weight, state, scratch, dx, dweight, dbias}, stream, kPhase);
 }
 
+using KernelFields =
+    std::tuple<std::string, uintptr_t, std::array<unsigned, 3>, unsigned, unsigned, std::vector<Binding>>;
+
+std::unique_ptr<Sequence> make_sequence(const std::vector<KernelFields>& given, int device,
+                                        LaunchingFields launching) {
+  std::vector<LoadedKernel> kernels;
+  for (const auto& [name, function, grid, threads, shared_bytes, parameters] : given) {
+    kernels.push_back({name, function, grid, threads, shared_bytes, parameters});
+  }
+  return std::make_unique<Sequence>(std::move(kernels), device, Launching{launching.first, launching.second});
+}
+
+bool run_sequence(const Sequence& sequence, const py::list& addresses, const py::tuple& numbers,
+                  uintptr_t stream) {
+  Operands operands = {};
+  size_t next = 0;
+  for (const py::handle address : addresses) {
+    if ((operands.at(next++) = address.cast<uintptr_t>()) % 16) return false;
+  }
+  for (const py::handle number : numbers) {
+    const float value = number.cast<float>();
+    std::memcpy(&operands.at(next++), &value, sizeof value);
+  }
+  const py::gil_scoped_release unlocked;
+  sequence.run(operands, stream);
+  return true;
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
   module.def("architectures", &architectures, "The architectures that the kernels were compiled for.");
   module.def("probe", &probe, py::arg("device"), py::call_guard<py::gil_scoped_release>(),
              "Empty if the kernels can run on the device, or else the error.");
+
+  module.def("can_overlap", &can_overlap, py::arg("device"), py::call_guard<py::gil_scoped_release>(),
+             "Whether a kernel can be launched before the one that it depends on has ended.");
+
+  py::class_<Sequence>(module, "Sequence", py::module_local())
+      .def(py::init(&make_sequence), "Takes the fields of each LoadedKernel, the device and a Launching.")
+      .def("run", &run_sequence,
+           "Takes the operands, as addresses and then floats, and the stream. Returns False, and launches "
+           "nothing, if an address is off a 16-byte boundary.");
 
   py::class_<Plan>(module, "Plan", py::module_local())
       .def(py::init(&make_plan), "Takes the fields of Spec, in plan.h, by keyword.")

@@ -44,6 +44,7 @@ struct Pivot {
 template <class Element, bool kChannelsLast>
 __global__ void __launch_bounds__(kStreamThreads, kResidentStreamBlocks)
     moments_kernel(const __grid_constant__ Call call) {
+  ptx::follow_previous_kernel();
   using Share = Slice<Element, kChannelsLast>;
   using Shared = MomentsShared<Element, kChannelsLast>;
   using Scalar = typename Share::Scalar;
@@ -151,6 +152,7 @@ __device__ __forceinline__ void place(const Call& call, const Moments& moments, 
 // Adds up the blocks' shares in a fixed order, with `sharers` threads for every four entries.
 __global__ void __launch_bounds__(kReduceThreads)
     reduce_kernel(const __grid_constant__ Call call, int sharers) {
+  ptx::follow_previous_kernel();
   const int quads = kReduceThreads / sharers, sharer = threadIdx.x / quads;
   int index = blockIdx.x;
   const int entry = 4 * (peel(index, ceil_div(kPartialQuads, quads)) * quads + threadIdx.x % quads);

@@ -3,6 +3,7 @@
 #include <future>
 
 #include "call.cuh"
+#include "replays.cuh"
 
 namespace whiten {
 namespace {
@@ -163,6 +164,7 @@ struct Plan::Impl {
   std::map<std::string, Span> scratch_sections;
   int64_t scratch_size = 0;
   std::vector<Launch> launches;
+  Replays replays;
 
   explicit Impl(const Spec& given) : spec(given), blank(describe_call(given)) {
     for (const auto& [name, field] : kStateSections) {
@@ -172,6 +174,7 @@ struct Plan::Impl {
       scratch_sections[name] = {scratch_size, length};
       return floats_at(0, std::exchange(scratch_size, scratch_size + section_stride(length)));
     });
+    const DeviceGuard guard(spec.device);
     Queue rehearsal(launches);
     enqueue({}, Phase::kAll, rehearsal);
   }
@@ -197,7 +200,6 @@ struct Plan::Impl {
   }
 
   void enqueue(const Addresses& addresses, Phase phase, Queue& queue) const {
-    const DeviceGuard guard(spec.device);
     const Call call = bind(addresses);
     if (spec.sample_side) return enqueue_sample_side(call, queue);
     if (phase != Phase::kRest && needs_moments(call)) enqueue_moments(call, queue);
@@ -214,8 +216,17 @@ void Plan::run(const Addresses& addresses, uintptr_t stream, Phase phase) const 
   if (addresses.state % 16 || addresses.scratch % 16) {
     throw std::invalid_argument("whiten: the saved state and the scratch memory must be 16-byte aligned");
   }
-  Queue queue(reinterpret_cast<cudaStream_t>(stream));
-  impl_->enqueue(addresses, phase, queue);
+  const DeviceGuard guard(impl_->spec.device);
+  const Launching& launching = impl_->spec.launching;
+  const auto enqueue = [&](cudaStream_t target) {
+    Queue queue(target, launching.overlap);
+    impl_->enqueue(addresses, phase, queue);
+  };
+  const auto target = reinterpret_cast<cudaStream_t>(stream);
+  if (phase == Phase::kMoments || !launching.replays(impl_->launches.size())) return enqueue(target);
+  const auto [dy, x, weight, state, scratch, dx, dweight, dbias] = addresses;
+  impl_->replays.run({dy, x, weight, state, scratch, dx, dweight, dbias, phase == Phase::kAll}, target,
+                     enqueue);
 }
 
 const std::vector<Launch>& Plan::launches() const { return impl_->launches; }
@@ -237,6 +248,16 @@ std::string probe(int device) {
     return error == cudaSuccess ? std::string() : describe(error);
   };
   return std::async(std::launch::async, ask).get();
+}
+
+bool can_overlap(int device) {
+  constexpr int kHopper = 90, kFirstDriverToCaptureThem = 12030;
+  const DeviceGuard guard(device);
+  cudaFuncAttributes attributes;
+  int driver;
+  check(cudaFuncGetAttributes(&attributes, probe_kernel), "cudaFuncGetAttributes");
+  check(cudaDriverGetVersion(&driver), "cudaDriverGetVersion");
+  return attributes.ptxVersion >= kHopper && driver >= kFirstDriverToCaptureThem;
 }
 
 }  // namespace whiten

@@ -20,6 +20,17 @@ enum class Phase { kAll, kMoments, kRest };
 
 using Strides = std::array<int64_t, 3>;  // of (outer, channels, inner), in elements
 
+// What changes from call to call: addresses, and the bits of numbers. Unused ones are zero.
+using Operands = std::array<uint64_t, 16>;
+
+// How a series of kernels reaches the GPU.
+struct Launching {
+  bool overlap;       // whether each may start before the last has ended; see `can_overlap`
+  size_t graph_from;  // the shortest series that is replayed as a CUDA graph when its operands recur
+
+  bool replays(size_t kernels) const { return kernels >= graph_from; }
+};
+
 // Everything that stays the same from call to call. The names follow whiten/_problem.py.
 struct Spec {
   Solver solver;
@@ -34,6 +45,7 @@ struct Spec {
   std::map<std::string, int64_t> state;  // where each section starts, in floats
   int device, multiprocessors;
   int tile;  // of the tiled solver, 32 or 64; 0 leaves the choice to the plan
+  Launching launching;
 };
 
 // Device addresses. Zero stands for a tensor that is absent or not needed.
@@ -58,12 +70,15 @@ class Plan {
 
  private:
   struct Impl;
-  std::unique_ptr<const Impl> impl_;
+  std::unique_ptr<Impl> impl_;
 };
 
 std::vector<std::string> architectures();
 
 // Empty if the kernels can run on the device, and otherwise CUDA's reason. Launches nothing.
 std::string probe(int device);
+
+// Whether the device, the driver and the code that was built for them all have dependent launches.
+bool can_overlap(int device);
 
 }  // namespace whiten

@@ -1,50 +1,23 @@
 // Checked launches on one stream of one device.
 #pragma once
 
-#include <cuda_runtime.h>
-
 #include <limits>
-#include <stdexcept>
-#include <string>
+#include <utility>
 #include <vector>
 
 #include "plan.h"
+#include "runtime.cuh"
 
 namespace whiten {
 
 // The most that a block can have on every supported card; sm_86 and sm_89 set the limit.
 constexpr size_t kMaxSharedBytes = 99 * 1024;
 
-inline std::string describe(cudaError_t error) {
-  cudaGetLastError();  // or the next call would report it again
-  return std::string(cudaGetErrorName(error)) + ": " + cudaGetErrorString(error);
-}
-
-inline void check(cudaError_t error, const char* what) {
-  if (error != cudaSuccess) {
-    throw std::runtime_error(std::string("whiten: ") + what + " failed with " + describe(error));
-  }
-}
-
-class DeviceGuard {
- public:
-  explicit DeviceGuard(int device) : device_(device) {
-    check(cudaGetDevice(&previous_), "cudaGetDevice");
-    if (previous_ != device_) check(cudaSetDevice(device_), "cudaSetDevice");
-  }
-  ~DeviceGuard() {
-    if (previous_ != device_) cudaSetDevice(previous_);
-  }
-  DeviceGuard(const DeviceGuard&) = delete;
-  DeviceGuard& operator=(const DeviceGuard&) = delete;
-
- private:
-  int device_, previous_;
-};
-
 class Queue {
  public:
-  explicit Queue(cudaStream_t stream) : stream_(stream) {}
+  // With `overlap`, each kernel but the first starts while the one before it runs, and waits for it on the
+  // device, in `ptx::follow_previous_kernel`.
+  Queue(cudaStream_t stream, bool overlap) : stream_(stream), overlap_(overlap) {}
 
   // A rehearsal launches nothing. It lists the launches, and grants each kernel its shared memory.
   explicit Queue(std::vector<Launch>& rehearsal) : rehearsal_(&rehearsal) {}
@@ -60,13 +33,17 @@ class Queue {
       rehearsal_->emplace_back(name, blocks, threads, shared_bytes);
       return;
     }
-    void* pointers[] = {const_cast<Arguments*>(&arguments)...};
+    cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = 1;
     const dim3 grid(static_cast<unsigned>(blocks)), block(threads);
-    check(cudaLaunchKernel(kernel, grid, block, pointers, shared_bytes, stream_), name);
+    const unsigned attributes = std::exchange(started_, true) && overlap_;
+    const cudaLaunchConfig_t config = {grid, block, shared_bytes, stream_, &early, attributes};
+    check(cudaLaunchKernelEx(&config, kernel, arguments...), name);
   }
 
  private:
   cudaStream_t stream_ = nullptr;
+  bool overlap_ = false, started_ = false;
   std::vector<Launch>* rehearsal_ = nullptr;
 };
 

@@ -34,6 +34,7 @@ struct WideTile {
 // dβ, and dYc and G as padded float32 matrices.
 template <class Element>
 __global__ void __launch_bounds__(kMatrixThreads) centre_kernel(const __grid_constant__ Call call) {
+  ptx::follow_previous_kernel();
   constexpr int kRowStep = kMatrixThreads / kCentreColumns;
   int index = blockIdx.x;
   const int j = peel(index, call.width / kCentreColumns) * kCentreColumns + threadIdx.x % kCentreColumns;
@@ -122,11 +123,13 @@ __device__ __forceinline__ void write_V(const Call& call, int index) {
 template <int kSize>
 __global__ void __launch_bounds__(kMatrixThreads, MatrixTile<kSize>::kResidentBlocks)
     sample_moments_kernel(const __grid_constant__ Call call, int S_blocks) {
+  ptx::follow_previous_kernel();
   const int block = blockIdx.x;
   block < S_blocks ? write_S<kSize>(call, block) : write_V<kSize>(call, block - S_blocks);
 }
 
 __global__ void __launch_bounds__(kMatrixThreads) sample_reduce_kernel(const __grid_constant__ Call call) {
+  ptx::follow_previous_kernel();
   const int64_t entry = 4 * (int64_t{blockIdx.x} * kMatrixThreads + threadIdx.x);
   Quad sum = {};
 #pragma unroll 4
@@ -152,6 +155,7 @@ __device__ __forceinline__ void write_dweight(const Call& call, const WideTile& 
 template <int kSize>
 __global__ void __launch_bounds__(kMatrixThreads, MatrixTile<kSize>::kResidentBlocks)
     sample_apply_kernel(const __grid_constant__ Call call) {
+  ptx::follow_previous_kernel();
   const WideTile at(call, blockIdx.x);
   if (!call.needs_dx) return write_dweight(call, at);
 

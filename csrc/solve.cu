@@ -67,6 +67,7 @@ __device__ __forceinline__ void write_dense_dweight(const Call& call, int group,
 
 // The strips, then `squares`² blocks for each group.
 __global__ void __launch_bounds__(kThreads) contract_kernel(const __grid_constant__ Call call, int squares) {
+  ptx::follow_previous_kernel();
   int index = static_cast<int>(blockIdx.x) - 2 * strips(call);
   if (index < 0) return contract_strip(call, blockIdx.x);
   const int left = peel(index, squares) * kSquare, top = peel(index, squares) * kSquare, group = index;

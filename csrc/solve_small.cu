@@ -183,6 +183,7 @@ __device__ __forceinline__ void solve_group(const Call& call, int group) {
 template <int kOrder>
 __global__ void __launch_bounds__(PatchGrid<kOrder>::kThreads, 1)
     solve_kernel(const __grid_constant__ Call call) {
+  ptx::follow_previous_kernel();
   const int block = blockIdx.x;
   block < call.groups ? solve_group<kOrder>(call, block) : contract_strip(call, block - call.groups);
 }

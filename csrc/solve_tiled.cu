@@ -59,6 +59,7 @@ __device__ __forceinline__ void finish(const Call& call, MatrixTile<kSize>& dP, 
 template <int kSize>
 __global__ void __launch_bounds__(kMatrixThreads, MatrixTile<kSize>::kResidentBlocks)
     tangent_kernel(const __grid_constant__ Call call, const __grid_constant__ Stage stage) {
+  ptx::follow_previous_kernel();
   int index = blockIdx.x;
   const int tile = peel(index, call.upper_tiles()), group = peel(index, call.groups);
   const Line& line = stage.lines[index];
@@ -86,6 +87,7 @@ __global__ void __launch_bounds__(kMatrixThreads, MatrixTile<kSize>::kResidentBl
 }
 
 __global__ void __launch_bounds__(kMatrixThreads) trace_kernel(const __grid_constant__ Call call) {
+  ptx::follow_previous_kernel();
   const int group = blockIdx.x;
   const float term = trace_term(call, group);
   float* B = call.scratch.B + group * call.matrix_size();

@@ -51,7 +51,7 @@ def kernels_on_cpu(extension=None):
     device = {
         "extension": lambda: extension,
         "multiprocessors": lambda device: MULTIPROCESSORS,
-        "current_device": lambda: -1,
+        "can_overlap": lambda device: False,
         "current_stream": lambda device: 0,
     }
     with (

@@ -4,7 +4,7 @@
 #include <cuda.h>
 #include <stdint.h>
 
-typedef void (*Observer)(CUfunction function, const unsigned* grid_block_shared, CUstream stream,
+typedef void (*Observer)(CUfunction function, const unsigned* grid_block_shared_overlaps, CUstream stream,
                          void** parameters);
 
 static Observer observer;
@@ -14,8 +14,11 @@ void observe_launches(Observer callback) { observer = callback; }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters,
                           void** extra) {
-  const unsigned shape[] = {config->gridDimX,  config->gridDimY,  config->gridDimZ,      config->blockDimX,
-                            config->blockDimY, config->blockDimZ, config->sharedMemBytes};
+  const unsigned overlaps = config->numAttrs == 1 &&
+                            config->attrs->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION &&
+                            config->attrs->value.programmaticStreamSerializationAllowed;
+  const unsigned shape[] = {config->gridDimX,  config->gridDimY,  config->gridDimZ,       config->blockDimX,
+                            config->blockDimY, config->blockDimZ, config->sharedMemBytes, overlaps};
   observer(function, shape, config->hStream, parameters);
   return CUDA_SUCCESS;
 }

@@ -183,7 +183,9 @@ def test_nothing_runs_after_a_failed_build_or_the_deadline(tmp_path):
 def test_without_a_gpu_the_suite_skips_what_needs_one():
     planned = [stage for phase in gpu_suite.plan(Path("site"), has_gpu=False, quick=True) for stage in phase]
     skipped = {stage.name: stage.skip for stage in planned if stage.skip}
-    assert skipped == dict.fromkeys(["tests", "memcheck", "racecheck", "kernels"], "no CUDA device")
+    assert skipped == dict.fromkeys(
+        ["tests", "memcheck", "racecheck", "precompile", "kernels"], "no CUDA device"
+    )
 
 
 @pytest.fixture

@@ -59,14 +59,14 @@ def published(folder, record):
 
 
 def test_host_time_takes_the_cached_route_and_leaves_no_idle_plan_behind(monkeypatch):
-    streams = []
-    monkeypatch.setattr(planner, "_nothing", lambda *arguments, stream=None: streams.append(stream))
+    calls = []
+    monkeypatch.setattr(planner, "_nothing", lambda *arguments: not calls.append(arguments))
     with planner.without_launches() as trace:
         work = host_time.ours("iternorm", "256x512", depth=1)
-        monkeypatch.setattr(launch.Batch, "run_tensors", None)
-        streams.clear()
+        monkeypatch.setattr(launch.Batch, "run_through_jit", None)
+        calls.clear()
         work()
-    assert streams == [0] * len(trace.forward) + [None]
+    assert len(calls) == 2
     assert len(trace.forward) > 5
     assert planner.forward._plan.cache_info().currsize == 0
     x = torch.randn(256, 512)

@@ -43,4 +43,6 @@ def test_no_spills_no_atomics_and_wide_accesses_on_sm_90(nvcc, tmp_path):
     for name, code in streaming.items():
         assert "ld.global.nc.v4" in code and "mma.sync" in code, name
     for name, code in kernels.items():
+        first_access = re.search(r"griddepcontrol\.wait|(ld|st)\.global|cp\.async", code)
+        assert first_access is None or first_access[0] == "griddepcontrol.wait", name
         assert not re.search(r"\b(atom|red)\.|\bld\.global(\.nc)?\.[ub]8\b", code), name

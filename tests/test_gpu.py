@@ -36,6 +36,28 @@ def test_later_calls_match_the_oracle_too(kind, shape):
 
 
 @each_case
+def test_calls_that_come_back_to_the_same_addresses_see_the_new_values_and_rates(kind, shape):
+    """From the eighth such call on, a long series of kernels is replayed as a graph."""
+    layer = randomised(kind(shape[1], device="cuda"))
+    twin, x = copy.deepcopy(layer), features(shape).cuda()
+    twin.fused, dy = False, noise(x)
+    for seed in range(40):
+        layer.momentum = twin.momentum = 0.1 if seed < 36 else 0.5
+        x.copy_(features(shape, seed=seed))
+        assert_same(step(layer, x, dy), step(twin, x, dy), 1e-5)
+
+
+@each_case
+def test_results_repeat_bit_for_bit_while_kernels_overlap(kind, shape):
+    layer, x = randomised(kind(shape[1], device="cuda")), features(shape).cuda()
+    dy, layers = noise(x), [copy.deepcopy(layer) for _ in range(30)]
+    expected = step(layer, x, dy)
+    torch.cuda._sleep(100_000_000)  # so that the launches queue up, and run as close together as they can
+    for found in [step(each, x, dy) for each in layers]:
+        assert_same(found, expected)
+
+
+@each_case
 def test_no_host_synchronisation(kind, shape):
     layer, x = kind(shape[1], device="cuda"), features(shape).cuda()
     dy = noise(x)

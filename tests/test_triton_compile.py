@@ -56,10 +56,11 @@ def test_two_streaming_programs_fit_on_an_h100_multiprocessor(reports):
 def test_no_product_is_plain_tf32_and_only_bfloat16_input_is_multiplied_in_bfloat16(reports):
     def imprecise(kernel):
         streams = kernel["name"] in ("partial_moments", "apply", "apply_tiled")
-        if streams and "bfloat16" in kernel["case"]:
-            return len(kernel["dots"]) != 3 or not all("xbf16>" in dot for dot in kernel["dots"])
-        # The IR leaves out the precision where it is "ieee".
-        return [dot for dot in kernel["dots"] if "f16>" in dot or ("tf32" in dot and "tf32x3" not in dot)]
+        halves = streams and "bfloat16" in kernel["case"]
+        # Three products of parts make one, and two make a Gram matrix.
+        count = len(kernel["dots"])
+        whole = count % 3 == 0 or (kernel["name"], count) == ("partial_moments", 2)
+        return not whole or [dot for dot in kernel["dots"] if ("f16>" in dot) != halves]
 
     assert all(kernel["dots"] for kernel in kernels(reports, names=("partial_moments", "iter_norm_squares")))
     assert not offenders(kernels(reports), imprecise)
@@ -105,3 +106,7 @@ def test_a_new_batch_size_compiles_nothing(reports):
     for case, batches in reports["batches"].items():
         for size, hashes in batches.items():
             assert hashes == reports["cases"]["90"][case], (case, size)
+
+
+def test_on_sm_90_every_kernel_waits_for_the_one_before_it_touches_memory(reports):
+    assert {kernel["first_memory_instruction"] for kernel in kernels(reports, 90)} == {"griddepcontrol.wait"}

@@ -56,7 +56,15 @@ def test_the_cached_route_launches_exactly_what_the_jit_does(runs, case):
     cached, fresh = runs[case]["cached"], runs[case]["fresh"]
     assert [launch["name"] for launch in cached["launches"]] == ALIGNED[case]
     assert (cached["through_jit"], fresh["through_jit"]) == (0, len(kernels(fresh)))
-    assert cached["launches"] == fresh["launches"]
+    assert [launch | {"overlaps": False} for launch in kernels(cached)] == kernels(fresh)
+
+
+@pytest.mark.parametrize("case", ALIGNED)
+def test_a_kernel_starts_early_only_behind_one_of_ours(runs, case):
+    launches = runs[case]["cached"]["launches"]
+    for before, launch in zip([{"name": "collective"}, *launches], launches, strict=False):
+        if launch["name"] != "collective":
+            assert launch["overlaps"] == (before["name"] != "collective")
 
 
 @pytest.mark.parametrize("case", [*ALIGNED, "misaligned"])

@@ -11,6 +11,7 @@ import sys
 from types import SimpleNamespace
 from unittest import mock
 
+import cuda_on_cpu
 import torch
 import triton
 from triton.backends.nvidia.driver import CudaDriver
@@ -23,17 +24,23 @@ Observer = ctypes.CFUNCTYPE(
     None, ctypes.c_void_p, ctypes.POINTER(ctypes.c_uint), ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p)
 )
 PTX_TYPES = {"u32": ctypes.c_int32, "u64": ctypes.c_int64, "f32": ctypes.c_float}
+extension = cuda_on_cpu.load()
 
 
 class Machine:
     """Two GPUs in name only. Their tensors are CPU tensors, which no kernel ever touches."""
 
     def __init__(self):
-        self.current_device = self.tensor_device = 0
+        self._runtime = cuda_on_cpu.Runtime(extension)
+        self.tensor_device = 0
         self.streams = {}
         self._loaded, self._allocations = {}, {}
         self._launches, self._through_jit = [], 0
         self._observer = Observer(self._observe)
+
+    @property
+    def current_device(self):
+        return self._runtime.device
 
     def _observe(self, function, shape, stream, parameters):
         """Reads the parameters as the GPU would: by the list in the kernel's PTX."""
@@ -41,15 +48,15 @@ class Machine:
         types = re.findall(rf"\.param \.(\w+) .*{kernel.name}_param_\d+", kernel.asm["ptx"])
         values = [PTX_TYPES[name].from_address(parameters[i]).value for i, name in enumerate(types)]
         names = [name for name, kind in kernel.src.signature.items() if kind != "constexpr"]
+        assert not any(values[len(names) :])  # Triton's own scratch pointers
         self._launches.append(
             {
                 "name": kernel.name,
                 "hash": kernel.hash,
                 "grid_block_shared": shape[:7],
-                "arguments": dict(
-                    zip(names, values, strict=False)
-                ),  # Triton appends its own scratch pointers
+                "arguments": dict(zip(names, values, strict=False)),
                 "stream": stream or 0,
+                "overlaps": bool(shape[7]),
                 "device": self.current_device,
                 "loaded_on": loaded_on,
             }
@@ -57,8 +64,9 @@ class Machine:
 
     @contextlib.contextmanager
     def _guard(self, device):
-        with mock.patch.object(self, "current_device", device):
-            yield
+        before, self._runtime.device = self.current_device, device
+        yield
+        self._runtime.device = before
 
     def install(self, stack):
         ctypes.CDLL("libcuda.so.1").observe_launches(self._observer)
@@ -95,7 +103,8 @@ class Machine:
             (torch.Tensor, "get_device", lambda tensor: self.tensor_device),
             (torch.cuda, "device", self._guard),
             (runtime, "multiprocessors", lambda device: 132),
-            (runtime, "current_device", lambda: self.current_device),
+            (runtime, "extension", lambda: extension),
+            (runtime, "can_overlap", lambda device: True),
             (runtime, "current_stream", self.streams.__getitem__),
             (_dispatch, "has_kernels", lambda device: True),
             (_sync, "group_name", lambda sync, group: "ranks" if sync else ""),

@@ -19,8 +19,8 @@ def _to_bfloat16(values):
     return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
 
 
-def _to_tf32(values, rounding=0):
-    return ((np.ascontiguousarray(values).view(np.uint32) + rounding) & 0xFFFFE000).view(np.float32)
+def _to_tf32(values):
+    return (np.ascontiguousarray(values).view(np.uint32) & 0xFFFFE000).view(np.float32)
 
 
 def _cast(builder, source, target, original=Builder.cast_impl):
@@ -41,9 +41,6 @@ def _dot(builder, a, b, accumulator, precision, _):
         product = _from_bfloat16(a.data) @ _from_bfloat16(b.data)
     elif precision.name == "TF32":
         product = _to_tf32(a.data) @ _to_tf32(b.data)
-    elif precision.name == "TF32x3":
-        a_high, b_high = _to_tf32(a.data, 0x1000), _to_tf32(b.data, 0x1000)
-        product = _to_tf32(a.data - a_high) @ b_high + a_high @ _to_tf32(b.data - b_high) + a_high @ b_high
     else:
         product = a.data @ b.data
     return Handle(product + accumulator.data, tl.float32)

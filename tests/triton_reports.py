@@ -32,14 +32,22 @@ class Case(NamedTuple):
     running: bool = True
     also: tuple = ()  # the capabilities besides 90
 
-    def plan(self, batch=None):
+    def plan(self, capability, batch=None):
         shape = (batch or self.shape[0], *self.shape[1:])
         memory_format = torch.channels_last if self.channels_last else torch.contiguous_format
         x = torch.empty(shape, device="meta", memory_format=memory_format)
         T = 5 if self.solver == ITER_NORM else 0
         problem = pose(x.shape, x.stride(), Settings(self.solver, self.groups, 1, T, self.criterion), True)
         dense = self.affine == "dense"
-        return Plan(problem, problem.layout.dense_strides, self.dtype, self.running, dense, MULTIPROCESSORS)
+        return Plan(
+            problem,
+            problem.layout.dense_strides,
+            self.dtype,
+            self.running,
+            dense,
+            MULTIPROCESSORS,
+            capability >= 90,
+        )
 
     def kernels(self, capability, batch=None):
         absent = ["alpha_on_device"] if self.criterion != "kl" else []
@@ -48,7 +56,10 @@ class Case(NamedTuple):
         absent += [] if self.running else ["mean", "var"]
         absent += ["var"] if self.solver == ITER_NORM else []
         dtypes = {"x": self.dtype, "y": self.dtype} | dict.fromkeys(absent)
-        return [offline.compile_launch(each, dtypes, capability) for each in self.plan(batch).rest.launches]
+        return [
+            offline.compile_launch(each, dtypes, capability)
+            for each in self.plan(capability, batch).rest.launches
+        ]
 
 
 BF16, F16 = torch.bfloat16, torch.float16
@@ -112,8 +123,6 @@ def _accumulates_across_steps(ttgir):
             return 0
         if operation in ("tt.dot", "ttng.warp_group_dot"):
             return 1 + depth(operands[2])
-        if operation == "arith.select":  # tf32x3 clears the NaNs of its small terms
-            return depth(operands[2])
         if operation in ("ttng.warp_group_dot_wait", "ttg.convert_layout"):
             return depth(operands[0])
         return float("inf")
@@ -146,6 +155,7 @@ def report(kernel):
             int(n) for n in re.findall(r"wgmma\.wait_group\.sync\.aligned (\d+)", ptx)
         ],
         "accesses": _accesses(ptx),
+        "first_memory_instruction": re.search(r"griddepcontrol\.wait|(ld|st)\.global|cp\.async", ptx)[0],
         "scratch_bytes": kernel.metadata.global_scratch_size,
     }
 

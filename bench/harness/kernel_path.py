@@ -41,12 +41,13 @@ class Trace:
     backward: dict[str, Any] = field(default_factory=dict)  # the arguments of `whiten._C.Plan`
 
 
-def _nothing(*arguments: Any, stream: int = 0) -> None:
-    """Stands for a launch."""
+def _nothing(*arguments: Any) -> bool:
+    """Stands for a call that launches."""
+    return True
 
 
 class _IdleKernel:
-    """Takes a Triton kernel's place: notes its first call, and "compiles" to launches that do nothing."""
+    """Takes a Triton kernel's place: notes its first call, and "compiles" to nothing."""
 
     def __init__(self, launch: Launch, trace: Trace) -> None:
         self._launch, self._trace = launch, trace
@@ -58,7 +59,11 @@ class _IdleKernel:
         given = zip(self._launch.arguments.values(), values, strict=True)
         dtypes = {a.name: getattr(value, "dtype", None) for a, value in given if isinstance(a, Operand)}
         self._trace.forward.append(Call(self._launch, dtypes))
-        return {self._launch.grid: _nothing}
+        signature = dict.fromkeys(self._launch.arguments, "constexpr")
+        metadata = SimpleNamespace(num_warps=0, shared=0)
+        return SimpleNamespace(
+            name="", function=0, metadata=metadata, src=SimpleNamespace(signature=signature)
+        )
 
 
 class _IdleExtension:
@@ -66,6 +71,9 @@ class _IdleExtension:
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
+
+    def Sequence(self, *fields: Any) -> SimpleNamespace:
+        return SimpleNamespace(run=_nothing)
 
     def Plan(self, **fields: Any) -> SimpleNamespace:
         self._trace.backward = fields
@@ -88,15 +96,15 @@ def without_launches(multiprocessors: int = h100.MULTIPROCESSORS) -> Iterator[Tr
     trace = Trace()
     extension = _IdleExtension(trace)
 
-    def idle_batch(launches: Sequence[Launch], names: Sequence[str]) -> Batch:
-        return Batch([each._replace(kernel=_IdleKernel(each, trace)) for each in launches], names)
+    def idle_batch(launches: Sequence[Launch], bindings: dict[str, tuple[int, int]]) -> Batch:
+        return Batch([each._replace(kernel=_IdleKernel(each, trace)) for each in launches], bindings)
 
     with (
         mock.patch.multiple(
             runtime,
             extension=lambda: extension,
             multiprocessors=lambda device: multiprocessors,
-            current_device=lambda: -1,
+            can_overlap=lambda device: True,
             current_stream=lambda device: 0,
         ),
         mock.patch.object(_dispatch, "has_kernels", lambda device: True),

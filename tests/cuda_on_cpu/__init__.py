@@ -53,6 +53,20 @@ class Runtime:
     def device(self, index):
         assert self._library.cuda_on_cpu_set_device(index) == 0
 
+    @property
+    def live_graphs(self):
+        return self._library.cuda_on_cpu_live_graphs()
+
+    @property
+    def graph_launches(self):
+        return self._library.cuda_on_cpu_graph_launches()
+
+    def capture(self, stream, work):
+        """How many launches `work` adds to a graph that its caller is capturing on the stream."""
+        self._library.cuda_on_cpu_begin_capture(ctypes.c_void_p(stream))
+        work()
+        return self._library.cuda_on_cpu_end_capture(ctypes.c_void_p(stream))
+
     @contextlib.contextmanager
     def observe(self, errors=None):
         """Yields the list of launches so far. `errors` maps a position in it to the CUDA error it gets."""

@@ -30,10 +30,11 @@ def build(sanitizer=None):
     emulated = [*_COMMON, *_WARNINGS, *_vector_flags(), f"-I{HERE / 'include'}"]
     kernel_flags = _KERNEL_FLAGS[sanitizer]
     headers = [*sorted(HERE.glob("*.h")), *sorted(HERE.glob("include/*.h"))]
-    kernels, kernel_headers = sorted(CSRC.glob("*.cu")), [CSRC / "plan.h", *sorted(CSRC.glob("*.cuh"))]
+    host_headers = sorted(CSRC.glob("*.h"))
+    kernels, kernel_headers = sorted(CSRC.glob("*.cu")), [*host_headers, *sorted(CSRC.glob("*.cuh"))]
     python = [f"-I{sysconfig.get_path('include')}", f"-I{_pybind11_headers()}"]
 
-    objects = [_make([*_COMMON, *python, "-c"], [CSRC / "bindings.cpp"], [CSRC / "plan.h"])]
+    objects = [_make([*_COMMON, *python, "-c"], [CSRC / "bindings.cpp"], host_headers)]
     objects += [_make([*emulated, "-O3", "-c"], [source], headers) for source in sorted(HERE.glob("*.cpp"))]
     # One translation unit, so that the C++ library's headers are read once.
     as_cpp = [*emulated, *kernel_flags, "-include", "ptx.h", "-iquote", str(CSRC), "-c", "-x", "c++"]

@@ -7,7 +7,17 @@ import triton
 import triton.language as tl
 
 from .activations import input_axes, load_tile, output_axes, store_tile
-from .primitives import TILE, Pointer, Scalar, band_channels, band_entries, dot, entries, plus_bias
+from .primitives import (
+    TILE,
+    Pointer,
+    Scalar,
+    band_channels,
+    band_entries,
+    dot,
+    entries,
+    follow_previous_kernel,
+    plus_bias,
+)
 
 
 @triton.jit(do_not_specialize=["outer"])
@@ -29,8 +39,10 @@ def apply(
     PACK: tl.constexpr,
     BLOCK: tl.constexpr,
     PRECISION: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Streams every `splits`-th block of samples past a band's matrix. Grid: (bands, splits)."""
+    follow_previous_kernel(OVERLAP)
     source = input_axes(outer, inner, stride_outer, stride_channel, stride_inner, RUN)
     target = output_axes(outer, channels, inner, RUN)
     band, lane = tl.program_id(0), tl.arange(0, TILE)
@@ -68,8 +80,10 @@ def apply_tiled(
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
     PRECISION: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """One tile of the output, for a group above TILE. Grid: (blocks · G · LD / TILE,)."""
+    follow_previous_kernel(OVERLAP)
     source = input_axes(outer, inner, stride_outer, stride_channel, stride_inner, RUN)
     tile, groups = tl.program_id(0) // (LD // TILE), channels // SIZE
     group, columns = tile % groups, tl.program_id(0) % (LD // TILE) * TILE + tl.arange(0, TILE)

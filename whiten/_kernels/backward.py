@@ -74,6 +74,7 @@ def _plan(
         device=device,
         multiprocessors=multiprocessors,
         tile=tile,
+        launching=runtime.launching(device),
     )
     start, length = native.scratch_sections().get("exchange", (0, 0))
     return Plan(native, native.scratch_size(), slice(start, start + length) if length else None)

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from .. import _sync
 from .._layout import Strides
-from .._problem import Buffers, Problem, Rates, Sections
+from .._problem import Buffers, Problem, Rates
 from . import runtime
 from .launch import Batch
-from .plan import Plan
+from .plan import RATES, TENSORS, Plan
 
 
 @functools.lru_cache(maxsize=1024)
@@ -19,7 +19,8 @@ def _plan(problem: Problem, strides: Strides, device: int, dense: bool, *dtypes:
     """The key holds all that Triton specialises on, but for alignment. An absent tensor has no dtype."""
     x, _, _, _, mean, *_ = dtypes
     assert x is not None
-    return Plan(problem, strides, x, mean is not None, dense, runtime.multiprocessors(device))
+    hardware = runtime.multiprocessors(device), runtime.can_overlap(device)
+    return Plan(problem, strides, x, mean is not None, dense, *hardware)
 
 
 def forward(
@@ -33,55 +34,36 @@ def forward(
 ) -> Tensor:
     """The output. Fills `state` and updates `buffers` in place."""
     device = x.get_device()
-    if device != runtime.current_device():
-        with torch.cuda.device(device):
-            return forward(problem, x, weight, bias, state, buffers, rates)
-
     x, strides = problem.layout.fit(x)
     y = problem.layout.empty(x)
-    eps, momentum, alpha, max_trace = rates
-    alpha_on_device, alpha = (None, alpha) if isinstance(alpha, float) else (alpha, 0.0)
-    tensors = x, y, weight, bias, *buffers, alpha_on_device
-    numbers = eps, momentum, alpha, max_trace
-    dense = weight is not None and weight.dim() == 3
+    alpha_on_device = None
+    if type(rates.alpha) is not float:
+        alpha_on_device, rates = rates.alpha, rates._replace(alpha=0.0)
+    tensors: list[Any] = [x, y, weight, bias, *buffers, alpha_on_device]
+    dense = weight is not None and weight.ndim == 3
     plan = _plan(
         problem, strides, device, dense, *[None if tensor is None else tensor.dtype for tensor in tensors]
     )
     scratch = state.new_empty(plan.scratch.size)
+    tensors += state, scratch
 
     if problem.settings.process_group:
-        _run(plan.moments, problem, plan, tensors, numbers, state, scratch, device)
+        _run(plan.moments, problem, plan, tensors, rates, device)
         _merge_moments(problem, state, plan.scratch.view(scratch, "cov"))
-    _run(plan.rest, problem, plan, tensors, numbers, state, scratch, device)
+    _run(plan.rest, problem, plan, tensors, rates, device)
     return y
 
 
-def _run(
-    batch: Batch,
-    problem: Problem,
-    plan: Plan,
-    tensors: tuple[Tensor | None, ...],
-    numbers: tuple[float, ...],
-    state: Tensor,
-    scratch: Tensor,
-    device: int,
-) -> None:
-    operands: list[Any] = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-    # A pointer off a 16-byte boundary needs kernels of its own, and is rare enough to leave to the JIT.
-    aligned = not any([pointer & 15 for pointer in operands if pointer])
-    if aligned and batch.compiled:
-        state_start, scratch_start = state.data_ptr(), scratch.data_ptr()
-        operands += numbers
-        operands += [state_start + offset for offset in plan.state_bytes]
-        operands += [scratch_start + offset for offset in plan.scratch_bytes]
-        batch.run_pointers(operands, runtime.current_stream(device))
-    else:
-        sections = [*_views(problem.state, state), *_views(plan.scratch, scratch)]
-        batch.run_tensors([*tensors, *numbers, *sections], keep=aligned)
-
-
-def _views(sections: Sections, flat: Tensor) -> list[Tensor]:
-    return [sections.view(flat, name) for name in sections.shapes]
+def _run(batch: Batch, problem: Problem, plan: Plan, tensors: list[Any], rates: Rates, device: int) -> None:
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    if batch.native is not None and batch.native.run(addresses, rates, runtime.current_stream(device)):
+        return
+    operands = dict(zip((*TENSORS, *RATES), (*tensors, *rates), strict=True))
+    for sections, flat in ((problem.state, operands["state"]), (plan.scratch, operands["scratch"])):
+        operands |= {name: sections.view(flat, name) for name in sections.shapes}
+    # An address off a 16-byte boundary needs kernels of its own, and is rare enough to leave to the JIT.
+    with torch.cuda.device(device):
+        batch.run_through_jit(operands, device, keep=not any(address % 16 for address in addresses))
 
 
 def _merge_moments(problem: Problem, state: Tensor, cov: Tensor) -> None:

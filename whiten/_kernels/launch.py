@@ -1,13 +1,13 @@
 """Runs a fixed list of Triton launches for as little host time as possible.
 
-The first run goes through Triton's JIT, which binds, specialises and compiles. Later runs call the compiled
-kernels directly with raw pointers, since a plan is reused only where the specialisation is the same.
+The first run goes through Triton's JIT, which binds, specialises and compiles. Later runs are one call into
+csrc/sequence.cu with raw addresses, since a plan is reused only where the specialisation is the same.
 """
 
-from collections.abc import Callable, Sequence
-from operator import itemgetter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from . import runtime
 from .tiles import Tile
 
 
@@ -26,45 +26,42 @@ class Launch(NamedTuple):
 
 def launch(kernel: Any, grid: Sequence[int], tile: Tile, known: dict[str, Any], **overrides: Any) -> Launch:
     """Binds each kernel parameter, by name, to an override, a field of the tile or a known value."""
-    values = {**known, "BLOCK": tile.block, "DEPTH": tile.depth, "PRECISION": tile.precision, **overrides}
+    fields = {"BLOCK": tile.block, "DEPTH": tile.depth, "LAYERS": tile.layers, "PRECISION": tile.precision}
+    values = {**known, **fields, **overrides}
     x, y, z = (*grid, 1, 1)[:3]
     arguments = {name: values[name] for name in kernel.arg_names}
     return Launch(kernel, (x, y, z), arguments, {"num_warps": tile.warps, "num_stages": tile.stages})
 
 
 class Batch:
-    """Launches that are enqueued together. `names` gives the order of each run's operands."""
+    """Launches that are enqueued together.
 
-    def __init__(self, launches: Sequence[Launch], names: Sequence[str]) -> None:
-        self.launches = launches
-        self._constants: list[Any] = []
-        self._pickers = [
-            itemgetter(*[self._index(a, names) for a in each.arguments.values()]) for each in launches
-        ]
-        self._compiled: list[tuple[Callable[..., None], Callable[..., Any]]] = []
+    `bindings` says where `native.run` finds each operand: its place among that call's addresses and numbers,
+    and the bytes to add.
+    """
 
-    def _index(self, argument: Any, names: Sequence[str]) -> int:
-        if isinstance(argument, Operand):
-            return names.index(argument.name)
-        self._constants.append(argument)
-        return len(names) + len(self._constants) - 1
+    def __init__(self, launches: Sequence[Launch], bindings: dict[str, tuple[int, int]]) -> None:
+        self.launches, self._bindings = launches, bindings
+        self.native: Any = None  # a `whiten._C.Sequence`, once the kernels are compiled
+        self._compiled: list[Any] = []  # Triton unloads a kernel that nothing refers to
 
-    @property
-    def compiled(self) -> bool:
-        return len(self._compiled) == len(self.launches)
-
-    def run_tensors(self, operands: list[Any], keep: bool) -> None:
-        """Launches through the JIT. With `keep`, the kernels that it chose then serve `run_pointers`."""
-        values = operands + self._constants
-        compiled: list[tuple[Callable[..., None], Callable[..., Any]]] = []
-        for each, pick in zip(self.launches, self._pickers, strict=True):
-            kernel = each.kernel[each.grid](*pick(values), **each.options)
-            if kernel is not None:  # Triton's interpreter compiles nothing
-                compiled.append((kernel[each.grid], pick))
-        if keep:
+    def run_through_jit(self, operands: dict[str, Any], device: int, keep: bool) -> None:
+        """With `keep`, the kernels that the JIT chose become `native`."""
+        compiled = []
+        for each in self.launches:
+            values = [operands[a.name] if isinstance(a, Operand) else a for a in each.arguments.values()]
+            compiled.append(each.kernel[each.grid](*values, **each.options))
+        if keep and None not in compiled:  # Triton's interpreter compiles nothing
             self._compiled = compiled
+            loaded = [self._describe(*pair) for pair in zip(self.launches, compiled, strict=True)]
+            self.native = runtime.extension().Sequence(loaded, device, runtime.launching(device))
 
-    def run_pointers(self, operands: list[Any], stream: int) -> None:
-        values = operands + self._constants
-        for run, pick in self._compiled:
-            run(*pick(values), stream=stream)
+    def _describe(self, launch: Launch, kernel: Any) -> tuple[Any, ...]:
+        """The fields of a LoadedKernel, in csrc/sequence.h."""
+        parameters = [
+            self._bindings[argument.name] if isinstance(argument, Operand) else (-1, int(argument))
+            for name, argument in launch.arguments.items()
+            if kernel.src.signature[name] != "constexpr"
+        ]
+        threads = 32 * kernel.metadata.num_warps
+        return kernel.name, kernel.function, launch.grid, threads, kernel.metadata.shared, parameters

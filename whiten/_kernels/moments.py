@@ -5,7 +5,18 @@ import triton.language as tl
 
 from .. import _problem
 from .activations import Axes, input_axes, load_tile
-from .primitives import TILE, Block, Pointer, Scalar, band_channels, band_entries, dot, entries
+from .primitives import (
+    TILE,
+    Block,
+    Pointer,
+    Scalar,
+    band_channels,
+    band_entries,
+    dot,
+    entries,
+    follow_previous_kernel,
+    lopsided_gram,
+)
 
 SHIFT_SAMPLES = tl.constexpr(_problem.SHIFT_SAMPLES)
 
@@ -41,8 +52,10 @@ def partial_moments(
     TILES: tl.constexpr,
     BLOCK: tl.constexpr,
     PRECISION: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """One tile of E[(x − shift)(x − shift)ᵀ], over every `splits`-th sample block. Grid: (tiles, splits)."""
+    follow_previous_kernel(OVERLAP)
     tile, split = tl.program_id(0), tl.program_id(1)
     band, i, j = tile // (TILES * TILES), tile // TILES % TILES, tile % TILES
     if i > j:
@@ -63,10 +76,12 @@ def partial_moments(
         a = tl.where((sample < samples)[:, None], a, 0.0)
         if TILES > 1:  # zeros in `a` are enough to drop the samples past the end
             b = load_tile(x, axes, sample, columns, column_exists, RUN) - column_shift[None, :]
+            products += dot(tl.trans(a), b, PRECISION)
         else:
-            b = a
-        products += dot(tl.trans(a), b, PRECISION)
+            products += lopsided_gram(a, PRECISION)
         sums += a
+    if TILES == 1:
+        products = 0.5 * products + 0.5 * tl.trans(products)
 
     share = tl.div_rn(1.0, samples.to(tl.float32))  # now, since the whole sum could overflow
     slot = split.to(tl.int64) * tl.num_programs(0) + tile
@@ -93,8 +108,10 @@ def reduce_moments(
     LD: tl.constexpr,
     ROWS: tl.constexpr,
     SPLITS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Adds the partial moments in a fixed order, and centres them. Grid: (tiles, TILE / ROWS)."""
+    follow_previous_kernel(OVERLAP)
     tile, tiles = tl.program_id(0), tl.num_programs(0)
     band, i, j = tile // (TILES * TILES), tile // TILES % TILES, tile % TILES
     if i > j:

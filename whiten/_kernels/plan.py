@@ -7,13 +7,13 @@ import torch
 from triton import cdiv, next_power_of_2
 
 from .._layout import Strides
-from .._problem import ITER_NORM, RUNNING, TILE, Problem, Sections
+from .._problem import ITER_NORM, RUNNING, TILE, Problem, Rates, Sections
 from . import apply, moments, sample_side, solve_fixed, solve_iter_norm, solve_swbn
 from .launch import Batch, Launch, Operand, launch
 from .tiles import TILES, Tile
 
-TENSORS = ("x", "y", "weight", "bias", "mean", "matrix", "var", "alpha_on_device")
-RATES = ("eps", "momentum", "alpha", "max_trace")
+TENSORS = ("x", "y", "weight", "bias", "mean", "matrix", "var", "alpha_on_device", "state", "scratch")
+RATES = Rates._fields
 
 _SMALL_PRODUCT = 512  # the largest order at which 64 × 64 tiles would leave multiprocessors idle
 _ELEMENTWISE = Tile(block=TILE, warps=8, stages=1, precision="")
@@ -39,6 +39,7 @@ class Plan:
         running: bool,
         dense: bool,
         multiprocessors: int,
+        overlap: bool,
     ) -> None:
         self._problem, self._multiprocessors = problem, multiprocessors
         self._suffix = "_bfloat16" if dtype == torch.bfloat16 else ""
@@ -58,7 +59,7 @@ class Plan:
             "samples": problem.samples, "groups": problem.groups, "ld": problem.ld, "T": settings.T,
             "SIZE": size, "PACK": pack, "TILES": self._tiles, "LD": problem.ld, "WIDTH": problem.width,
             "RUN": run, "DENSE": dense, "FROBENIUS": settings.criterion == "fro",
-            "cov": None, "U": None, "D": None, "V": None,
+            "OVERLAP": overlap, "cov": None, "U": None, "D": None, "F": None, "V": None,
         }  # fmt: skip
 
         if problem.sample_side:
@@ -70,10 +71,10 @@ class Plan:
             first, second = [], first + second
 
         self.scratch = Sections(**self._scratch)
-        names = (*TENSORS, *RATES, *problem.state.shapes, *self._scratch)
-        self.moments, self.rest = Batch(first, names), Batch(second, names)
-        self.state_bytes = [4 * offset for offset in problem.state.offsets.values()]
-        self.scratch_bytes = [4 * offset for offset in self.scratch.offsets.values()]
+        bindings = {name: (place, 0) for place, name in enumerate((*TENSORS, *RATES))}
+        for flat, sections in (("state", problem.state), ("scratch", self.scratch)):
+            bindings |= {name: (TENSORS.index(flat), 4 * start) for name, start in sections.offsets.items()}
+        self.moments, self.rest = Batch(first, bindings), Batch(second, bindings)
 
     def _reserve(self, **shapes: tuple[int, ...]) -> None:
         self._scratch |= shapes
@@ -156,7 +157,13 @@ class Plan:
 
     @staticmethod
     def _product_tile(order: int) -> Tile:
-        return TILES["small_product" if order <= _SMALL_PRODUCT else "large_product"]
+        return TILES[
+            "small_product"
+            if order <= 256
+            else "wide_product"
+            if order <= _SMALL_PRODUCT
+            else "large_product"
+        ]
 
     def _newton_schulz(self, tile: Tile, difference: bool) -> list[Launch]:
         """Step 0 has no product for P or U, and the last step needs no Q, M or D."""
@@ -193,9 +200,13 @@ class Plan:
         self._known["Xc"] = Operand("K")
         self._reserve(variances=(strips,))
         if running:
-            self._reserve(U=(2, *self._matrices), D=(2, *self._matrices), V=(groups, ld, width))
+            self._reserve(U=(2, *self._matrices), D=(2, *self._matrices))
+            self._reserve(F=self._matrices, V=(groups, ld, width))
         # Chosen by the width alone, so that a new batch size compiles nothing.
-        small, wide = TILES["small_product"], self._product_tile(width)
+        small, wide = (
+            TILES["small_product"],
+            TILES["wide_product" if width <= _SMALL_PRODUCT else "large_product"],
+        )
         applying = groups * (ld // wide.block) * (width // wide.block), 1 + running
         launches = [
             self._launch(sample_side.centre, (strips,), _CENTRE),

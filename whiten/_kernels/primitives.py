@@ -4,6 +4,7 @@ from typing import TypeAlias
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .. import _problem
 
@@ -17,21 +18,69 @@ FLOAT32_MAX = tl.constexpr(3.4028234e38)
 
 
 @triton.jit
+def follow_previous_kernel(OVERLAP: tl.constexpr) -> None:
+    """The first thing that every kernel does, as in csrc/ptx.cuh."""
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def _parts(a: Block, PRECISION: tl.constexpr) -> tuple[Block, Block]:
+    """The leading bits of each value, rounded, and the rest. A NaN may lead with zero, but its rest is NaN.
+
+    Triton's own tf32x3 and its conversion to bfloat16 take about twice the instructions.
+    """
+    unit: tl.constexpr = 1 << (16 if PRECISION == "bf16x3" else 13)
+    high = ((a.to(tl.int32, bitcast=True) + unit // 2) & -unit).to(tl.float32, bitcast=True)
+    return high, a - high
+
+
+@triton.jit
+def _dot_of_parts(a: Block, b: Block, total: Block, PRECISION: tl.constexpr) -> Block:
+    if PRECISION == "bf16x3":
+        a, b = a.to(tl.bfloat16), b.to(tl.bfloat16)
+    return tl.dot(a, b, total, input_precision="tf32")
+
+
+@triton.jit
 def dot(a: Block, b: Block, PRECISION: tl.constexpr) -> Block:
     """The product of two float32 blocks, from zero.
 
     Tensor cores truncate as they accumulate, which biases a long sum, so callers add the results themselves.
     """
-    if PRECISION == "bf16x3":  # 16 bits of each operand, at twice the speed of tf32x3
-        a_high, b_high = a.to(tl.bfloat16), b.to(tl.bfloat16)
-        a_low, b_low = (
-            (a - a_high.to(tl.float32)).to(tl.bfloat16),
-            (b - b_high.to(tl.float32)).to(tl.bfloat16),
-        )
-        result = tl.dot(a_high, b_high, tl.dot(a_high, b_low, tl.dot(a_low, b_high)))
+    if PRECISION == "ieee":
+        result = tl.dot(a, b, input_precision="ieee")
     else:
-        result = tl.dot(a, b, input_precision=PRECISION)
+        a_high, a_low = _parts(a, PRECISION)
+        b_high, b_low = _parts(b, PRECISION)
+        result = _dot_of_parts(a_low, b_high, None, PRECISION)
+        result = _dot_of_parts(a_high, b_low, result, PRECISION)
+        result = _dot_of_parts(a_high, b_high, result, PRECISION)
     return result
+
+
+@triton.jit
+def lopsided_gram(a: Block, PRECISION: tl.constexpr) -> Block:
+    """A matrix whose symmetric part is aᵀa, which takes two products of parts instead of three."""
+    if PRECISION == "ieee":
+        result = dot(tl.trans(a), a, PRECISION)
+    else:
+        high, low = _parts(a, PRECISION)
+        result = _dot_of_parts(tl.trans(high), low + low, None, PRECISION)
+        result = _dot_of_parts(tl.trans(high), high, result, PRECISION)
+    return result
+
+
+@triton.jit
+def _sum_of_layers(layers: Block) -> Block:
+    """Over axis 0, which runs across warps. Moving it into each thread's registers beats `tl.sum`."""
+    parts = tl.permute(layers, 1, 2, 0)
+    for _ in tl.static_range(4):
+        if parts.shape[2] > 1:
+            even, odd = tl.split(tl.reshape(parts, parts.shape[0], parts.shape[1], parts.shape[2] // 2, 2))
+            parts = even + odd
+    return tl.reshape(parts, parts.shape[0], parts.shape[1])
 
 
 @triton.jit
@@ -42,17 +91,33 @@ def product(
     right_step: Scalar,
     depth: Scalar,
     DEPTH: tl.constexpr,
+    LAYERS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> Block:
-    """Σₖ left[i][k · left_step] · right[j][k · right_step], for vectors of pointers into padded matrices."""
-    k = tl.arange(0, DEPTH)
-    a = left[:, None] + k[None, :] * left_step
-    b = right[None, :] + k[:, None] * right_step
-    total = tl.zeros((left.shape[0], right.shape[0]), tl.float32)
-    for _ in range(0, depth, DEPTH):
-        total += dot(tl.load(a), tl.load(b), PRECISION)
-        a += DEPTH * left_step
-        b += DEPTH * right_step
+    """Σₖ left[i][k · left_step] · right[j][k · right_step], for vectors of pointers into padded matrices.
+
+    A small product takes as long as one of its tiles does, so there each of LAYERS warps takes a share of k.
+    """
+    if LAYERS == 1:
+        k = tl.arange(0, DEPTH)
+        a = left[:, None] + k[None, :] * left_step
+        b = right[None, :] + k[:, None] * right_step
+        total = tl.zeros((left.shape[0], right.shape[0]), tl.float32)
+        for _ in range(0, depth, DEPTH):
+            total += dot(tl.load(a), tl.load(b), PRECISION)
+            a += DEPTH * left_step
+            b += DEPTH * right_step
+    else:
+        first = (tl.arange(0, LAYERS) * DEPTH)[:, None, None]
+        a = left[None, :, None] + (first + tl.arange(0, DEPTH)[None, None, :]) * left_step
+        b = right[None, None, :] + (first + tl.arange(0, DEPTH)[None, :, None]) * right_step
+        layers = tl.zeros((LAYERS, left.shape[0], right.shape[0]), tl.float32)
+        for start in range(0, depth, LAYERS * DEPTH):
+            inside = start + first < depth
+            layers += dot(tl.load(a, inside, 0.0), tl.load(b, inside, 0.0), PRECISION)
+            a += LAYERS * DEPTH * left_step
+            b += LAYERS * DEPTH * right_step
+        total = _sum_of_layers(layers)
     return total
 
 

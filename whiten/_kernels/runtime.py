@@ -3,8 +3,16 @@
 import functools
 import importlib
 from types import ModuleType
+from typing import NamedTuple
 
 import torch
+
+
+class Launching(NamedTuple):
+    """How a series of kernels reaches the GPU; see csrc/plan.h."""
+
+    overlap: bool
+    graph_from: int = 5
 
 
 @functools.cache
@@ -17,8 +25,13 @@ def multiprocessors(device: int) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def current_device() -> int:
-    return torch._C._cuda_getDevice()
+@functools.cache
+def can_overlap(device: int) -> bool:
+    return extension().can_overlap(device)
+
+
+def launching(device: int) -> Launching:
+    return Launching(can_overlap(device))
 
 
 def current_stream(device: int) -> int:

@@ -15,6 +15,7 @@ from .primitives import (
     blend_mean,
     both_below,
     entries,
+    follow_previous_kernel,
     identity,
     inverse_sqrt,
     is_finite,
@@ -48,8 +49,10 @@ def centre(
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """The mean of a strip of columns, and then that strip of Xc. Grid: (G · WIDTH / STRIP,)."""
+    follow_previous_kernel(OVERLAP)
     strip = tl.program_id(0)
     group = (strip // (WIDTH // STRIP)).to(tl.int64)
     columns = strip % (WIDTH // STRIP) * STRIP + tl.arange(0, STRIP)
@@ -98,9 +101,12 @@ def gram(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
+    LAYERS: tl.constexpr,
     PRECISION: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """τ, M₀ = Xc Xcᵀ/(mτ) + eI, and the iterates that need no product. Grid: (G · tiles²,)."""
+    follow_previous_kernel(OVERLAP)
     group, top, left = matrix_tile(ld, ld, BLOCK)
     if top > left:
         return
@@ -109,7 +115,7 @@ def gram(
     tl.store(tau + group, trace, top + left == 0)
 
     Xc += group * ld * WIDTH
-    products = product(Xc + rows * WIDTH, 1, Xc + columns * WIDTH, 1, WIDTH, DEPTH, PRECISION)
+    products = product(Xc + rows * WIDTH, 1, Xc + columns * WIDTH, 1, WIDTH, DEPTH, LAYERS, PRECISION)
     eye = identity(rows, columns)
     m, p = first_iterates(products * tl.div_rn(1.0, tl.load(count)), eye, trace, eps, T)
     first = group * ld * ld
@@ -142,9 +148,12 @@ def apply_to_samples(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
+    LAYERS: tl.constexpr,
     PRECISION: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Jobs: Y = P_T Xc Γ/√τ + bias, and V = U_T Xc/(mτ) for the running matrix. Grid: (G · tiles, jobs)."""
+    follow_previous_kernel(OVERLAP)
     group, top, left = matrix_tile(ld, WIDTH, BLOCK)
     rows, columns = top + tl.arange(0, BLOCK), left + tl.arange(0, BLOCK)
     samples, trace = outer * inner, tl.load(tau + group)
@@ -152,7 +161,9 @@ def apply_to_samples(
     if U is not None:  # noqa: SIM102 (this test is made at compile time)
         if tl.program_id(1) == 1:
             factor = U + (T % 2 * groups + group) * ld * ld
-    result = product(factor + rows * ld, 1, Xc + group * ld * WIDTH + columns, WIDTH, ld, DEPTH, PRECISION)
+    result = product(
+        factor + rows * ld, 1, Xc + group * ld * WIDTH + columns, WIDTH, ld, DEPTH, LAYERS, PRECISION
+    )
 
     if tl.program_id(1) == 0:
         channel, exists = group * SIZE + columns, columns < SIZE
@@ -183,9 +194,12 @@ def update_running(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
+    LAYERS: tl.constexpr,
     PRECISION: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Blends in the mean and W = (p_T I + Xcᵀ V)/√τ, which is never stored. Grid: (G · tiles²,)."""
+    follow_previous_kernel(OVERLAP)
     group, top, left = matrix_tile(WIDTH, WIDTH, BLOCK)
     trace = tl.load(tau + group)
     if (top > left) | ~is_finite(trace):
@@ -193,7 +207,7 @@ def update_running(
     rows, columns = top + tl.arange(0, BLOCK), left + tl.arange(0, BLOCK)
     first = group * ld * WIDTH
     _, p = scalar_iterates(eps / trace, T)
-    W = product(Xc + first + rows, WIDTH, V + first + columns, WIDTH, ld, DEPTH, PRECISION)
+    W = product(Xc + first + rows, WIDTH, V + first + columns, WIDTH, ld, DEPTH, LAYERS, PRECISION)
     W = (W + p * identity(rows, columns)) * inverse_sqrt(trace)
 
     matrix += group * (SIZE * SIZE)

@@ -12,6 +12,7 @@ from .primitives import (
     both_below,
     dot,
     entries,
+    follow_previous_kernel,
     inverse_sqrt,
     is_finite,
     matrix_tile,
@@ -52,8 +53,10 @@ def fixed_matrix(
     DENSE: tl.constexpr,
     BLOCK: tl.constexpr,
     PRECISION: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """One tile of W = diag(s) · matrix and of K = W Γ. Grid: (G · tiles²,)."""
+    follow_previous_kernel(OVERLAP)
     group, top, left = matrix_tile(LD, LD, BLOCK)
     rows, columns = top + tl.arange(0, BLOCK), left + tl.arange(0, BLOCK)
     channel, leads = group * SIZE + rows, (rows < SIZE) & (left == 0)  # one program for each row's vectors

@@ -2,7 +2,8 @@
 
 A group of at most TILE is one program. Larger matrices take one launch for each dependent stage, and since
 all of them are symmetric, a program computes a tile of the upper triangle and mirrors it.
-`M`, `P` and `Q` are (steps, G, ld, ld), and `P[k]` is Pₖ₊₁. `U` and `D` keep only their last two steps.
+`M`, `P` and `Q` are (steps, G, ld, ld), and `P[k]` is Pₖ₊₁. `U` and `D` keep only their last two steps,
+and `F` is (0.25 aₖ − 1.5) Mₖ + 0.25 Qₖ, the part of Dₖ₊₁/Dₖ that is no multiple of I.
 """
 
 import triton
@@ -17,6 +18,7 @@ from .primitives import (
     both_below,
     dot,
     entries,
+    follow_previous_kernel,
     identity,
     inverse_sqrt,
     is_finite,
@@ -108,8 +110,10 @@ def iter_norm_whole(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     PRECISION: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """The whole solve of one small group, in registers. Grid: (G,)."""
+    follow_previous_kernel(OVERLAP)
     group = tl.program_id(0).to(tl.int64)
     index = tl.arange(0, BLOCK)
     inside, at = both_below(index, index, SIZE), entries(index, index, SIZE)
@@ -144,8 +148,10 @@ def iter_norm_start(
     SIZE: tl.constexpr,
     LD: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """τ, M₀ and P₁ from the covariance. Grid: (G · tiles²,)."""
+    follow_previous_kernel(OVERLAP)
     group, top, left = matrix_tile(LD, LD, BLOCK)
     rows, columns = top + tl.arange(0, BLOCK), left + tl.arange(0, BLOCK)
     trace = trace_of_sigma(strided_sum(cov + group * (LD * LD), SIZE, LD + 1), eps, SIZE)
@@ -164,6 +170,7 @@ def iter_norm_squares(
     Q: Pointer,
     U: Pointer,
     D: Pointer,
+    F: Pointer,
     eps: Scalar,
     k: Scalar,
     first_job: Scalar,
@@ -171,9 +178,12 @@ def iter_norm_squares(
     ld: Scalar,
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
+    LAYERS: tl.constexpr,
     PRECISION: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """The products that need only Mₖ. Jobs: Qₖ, Pₖ₊₁, Uₖ₊₁. Grid: (G · tiles², jobs)."""
+    follow_previous_kernel(OVERLAP)
     group, top, left = matrix_tile(ld, ld, BLOCK)
     if top > left:
         return
@@ -189,14 +199,20 @@ def iter_norm_squares(
     if U is not None:  # noqa: SIM102 (this test is made at compile time)
         if job == 2:
             factor, target = U + first + k % 2 * step, U + first + (k + 1) % 2 * step
+    # The terms are loaded first, so that the product hides the wait for them.
+    own = tl.load(factor + at)
+    if U is not None:
+        d, trace = tl.load(D + first + k % 2 * step + at), tl.load(tau + group)
     # Mₖ is symmetric, so its rows serve as its columns, and both operands are read along the sum.
-    result = product(factor + rows * ld, 1, M + now + columns * ld, 1, ld, DEPTH, PRECISION)
+    result = product(factor + rows * ld, 1, M + now + columns * ld, 1, ld, DEPTH, LAYERS, PRECISION)
     if job > 0:
-        result = next_p(tl.load(factor + at), result)
-    if U is not None:  # noqa: SIM102
-        if job == 2:
-            _, p = scalar_iterates(eps / tl.load(tau + group), k)
-            result -= 0.5 * p * tl.load(D + first + k % 2 * step + at)
+        result = next_p(own, result)
+    if U is not None:
+        a, p = scalar_iterates(eps / trace, k)
+        if job == 0:
+            store_symmetric(F + first, (0.25 * a - 1.5) * own + 0.25 * result, rows, columns, ld)
+        elif job == 2:
+            result -= 0.5 * p * d
     store_symmetric(target, result, rows, columns, ld)
 
 
@@ -206,15 +222,19 @@ def iter_norm_cubes(
     M: Pointer,
     Q: Pointer,
     D: Pointer,
+    F: Pointer,
     eps: Scalar,
     k: Scalar,
     groups: Scalar,
     ld: Scalar,
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
+    LAYERS: tl.constexpr,
     PRECISION: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """The products that need Qₖ too. Jobs: Mₖ₊₁, Dₖ₊₁. Grid: (G · tiles², jobs)."""
+    follow_previous_kernel(OVERLAP)
     group, top, left = matrix_tile(ld, ld, BLOCK)
     if top > left:
         return
@@ -224,19 +244,19 @@ def iter_norm_cubes(
     M += first + k * step
     Q += first + k * step
 
-    if tl.program_id(1) == 0:
-        QM = product(Q + rows * ld, 1, M + columns * ld, 1, ld, DEPTH, PRECISION)
-        store_symmetric(M + step, next_m(tl.load(M + at), tl.load(Q + at), QM), rows, columns, ld)
-    elif D is not None:
-        a, _ = scalar_iterates(eps / tl.load(tau + group), k)
-        d = D + first + k % 2 * step
-        result = (1.5 - 0.5 * a) * (1.5 - 0.5 * a) * tl.load(d + at)
-        for start in range(0, ld, DEPTH):
-            inner = start + tl.arange(0, DEPTH)
-            down = inner[:, None] + columns[None, :] * ld
-            factor = (0.25 * a - 1.5) * tl.load(M + down) + 0.25 * tl.load(Q + down)
-            result += dot(tl.load(d + entries(rows, inner, ld)), factor, PRECISION)
-        store_symmetric(D + first + (k + 1) % 2 * step, result, rows, columns, ld)
+    factor, other, target = Q, M, M + step
+    if D is not None:
+        trace = tl.load(tau + group)
+        if tl.program_id(1) == 1:
+            factor, other, target = D + first + k % 2 * step, F + first, D + first + (k + 1) % 2 * step
+    own, m = tl.load(factor + at), tl.load(M + at)
+    products = product(factor + rows * ld, 1, other + columns * ld, 1, ld, DEPTH, LAYERS, PRECISION)
+    result = next_m(m, own, products)
+    if D is not None:  # noqa: SIM102 (this test is made at compile time)
+        if tl.program_id(1) == 1:
+            a, _ = scalar_iterates(eps / trace, k)
+            result = (1.5 - 0.5 * a) * (1.5 - 0.5 * a) * own + products
+    store_symmetric(target, result, rows, columns, ld)
 
 
 @triton.jit(do_not_specialize=["last", "groups"])
@@ -255,8 +275,10 @@ def iter_norm_finish(
     SIZE: tl.constexpr,
     LD: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """K and the running statistics from P_T, which is `P[last]`. Grid: (G · tiles²,)."""
+    follow_previous_kernel(OVERLAP)
     group, top, left = matrix_tile(LD, LD, BLOCK)
     rows, columns = top + tl.arange(0, BLOCK), left + tl.arange(0, BLOCK)
     trace = tl.load(tau + group)

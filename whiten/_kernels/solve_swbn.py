@@ -12,6 +12,7 @@ from .primitives import (
     both_below,
     dot,
     entries,
+    follow_previous_kernel,
     identity,
     is_finite,
     matrix_tile,
@@ -62,8 +63,10 @@ def swbn_whole(
     DENSE: tl.constexpr,
     BLOCK: tl.constexpr,
     PRECISION: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """The whole solve of one small group, in registers. Grid: (G,)."""
+    follow_previous_kernel(OVERLAP)
     group = tl.program_id(0).to(tl.int64)
     index = tl.arange(0, BLOCK)
     channel, exists = group * SIZE + index, index < SIZE
@@ -116,8 +119,10 @@ def swbn_start(
     SIZE: tl.constexpr,
     LD: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """The correlation R, and a padded copy of the matrix that stays put. Grid: (G · tiles²,)."""
+    follow_previous_kernel(OVERLAP)
     group, top, left = matrix_tile(LD, LD, BLOCK)
     rows, columns = top + tl.arange(0, BLOCK), left + tl.arange(0, BLOCK)
     first = group * (LD * LD)
@@ -139,16 +144,19 @@ def swbn_product(
     LD: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
+    LAYERS: tl.constexpr,
     PRECISION: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """a b; or, given `norms`, E = a bᵀ − I and each tile's share of ‖E‖². Grid: (G · tiles²,)."""
+    follow_previous_kernel(OVERLAP)
     group, top, left = matrix_tile(LD, LD, BLOCK)
     rows, columns = top + tl.arange(0, BLOCK), left + tl.arange(0, BLOCK)
     first = group * (LD * LD)
     if norms is None:
-        tile = product(a + first + rows * LD, 1, b + first + columns, LD, LD, DEPTH, PRECISION)
+        tile = product(a + first + rows * LD, 1, b + first + columns, LD, LD, DEPTH, LAYERS, PRECISION)
     else:
-        tile = product(a + first + rows * LD, 1, b + first + columns * LD, 1, LD, DEPTH, PRECISION)
+        tile = product(a + first + rows * LD, 1, b + first + columns * LD, 1, LD, DEPTH, LAYERS, PRECISION)
         tile -= tl.where(both_below(rows, columns, SIZE), identity(rows, columns), 0.0)
         tl.store(norms + tl.program_id(0), tl.sum(tile * tile))
     tl.store(result + first + entries(rows, columns, LD), tile)
@@ -169,8 +177,10 @@ def swbn_finish(
     NORMS: tl.constexpr,
     FROBENIUS: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Takes the step, symmetrises, caps the trace, and stores the matrix. Grid: (G · tiles²,)."""
+    follow_previous_kernel(OVERLAP)
     group, top, left = matrix_tile(LD, LD, BLOCK)
     first = group * (LD * LD)
     if ~is_finite(strided_sum(cov + first, SIZE, LD + 1)):

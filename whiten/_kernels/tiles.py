@@ -13,6 +13,7 @@ class Tile(NamedTuple):
     precision: str  # "tf32x3" and "ieee" are float32-accurate; "bf16x3" keeps 16 bits
     depth: int = 0  # the length of one step of a sum over features
     programs: int = 0  # streaming tiles: how many to launch for each multiprocessor
+    layers: int = 1  # matrix tiles: how many warps split each step of the sum, each `depth` deep
 
 
 TILES = {
@@ -23,6 +24,7 @@ TILES = {
     # Triton has miscompiled chained 64-row products on Hopper with 8 warps, so no tile has more than 4.
     "whole": Tile(block=64, warps=4, stages=1, precision="tf32x3"),
     # Small tiles, to give every multiprocessor work at n = 256. Each warp takes 16 rows; more would repeat.
-    "small_product": Tile(block=32, warps=2, stages=3, precision="tf32x3", depth=32),
+    "small_product": Tile(block=32, warps=8, stages=3, precision="tf32x3", depth=16, layers=8),
+    "wide_product": Tile(block=32, warps=4, stages=3, precision="tf32x3", depth=16, layers=4),
     "large_product": Tile(block=64, warps=4, stages=3, precision="tf32x3", depth=32),
 }

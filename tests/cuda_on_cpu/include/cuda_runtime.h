@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <utility>
 
 #define __host__
@@ -41,14 +42,48 @@ enum cudaError_t {
   cudaErrorNoKernelImageForDevice = 209,
 };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
-struct cudaFuncAttributes {};
+enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization };
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
+enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal, cudaStreamCaptureModeRelaxed };
+constexpr unsigned cudaStreamNonBlocking = 1;
 using cudaStream_t = struct CUstream_st*;
+using cudaGraph_t = struct CUgraph_st*;
+using cudaGraphExec_t = struct CUgraphExec_st*;
+
+struct cudaFuncAttributes {
+  int ptxVersion = 90;
+};
+struct cudaLaunchAttribute {
+  cudaLaunchAttributeID id;
+  union {
+    int programmaticStreamSerializationAllowed;
+  } val;
+};
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  size_t dynamicSmemBytes;
+  cudaStream_t stream;
+  cudaLaunchAttribute* attrs;
+  unsigned numAttrs;
+};
 
 cudaError_t cudaGetDevice(int* device);
 cudaError_t cudaSetDevice(int device);
 cudaError_t cudaGetLastError();
 const char* cudaGetErrorName(cudaError_t error);
 const char* cudaGetErrorString(cudaError_t error);
+cudaError_t cudaDriverGetVersion(int* version);
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags);
+cudaError_t cudaStreamDestroy(cudaStream_t stream);
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode);
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status);
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode);
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph);
+cudaError_t cudaGraphDestroy(cudaGraph_t graph);
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph_t graph, uint64_t flags);
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable);
+cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream);
 
 void __syncthreads();
 float __shfl_xor_sync(unsigned mask, float value, int bits);
@@ -62,6 +97,9 @@ cudaError_t find_kernel();
 cudaError_t allow_shared_bytes(Kernel kernel, int bytes);
 cudaError_t launch(Kernel kernel, Invoke invoke, void** arguments, dim3 grid, dim3 block, size_t shared_bytes,
                    cudaStream_t stream);
+
+// Does the work on the stream now or, if that is being captured, on the stream of each replay.
+cudaError_t submit(cudaStream_t stream, std::function<cudaError_t(cudaStream_t)> work);
 
 template <class... Arguments, size_t... kIndices>
 void unpack(void (*kernel)(Arguments...), void** arguments, std::index_sequence<kIndices...>) {
@@ -86,14 +124,18 @@ cudaError_t cudaFuncSetAttribute(Function* kernel, cudaFuncAttribute, int bytes)
 }
 
 template <class... Arguments>
-cudaError_t cudaLaunchKernel(void (*kernel)(Arguments...), dim3 grid, dim3 block, void** arguments,
-                             size_t shared_bytes, cudaStream_t stream) {
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Arguments...),
+                               const Arguments&... arguments) {
   using namespace cuda_on_cpu;
   static_assert((sizeof(Arguments) + ... + 0) <= 4096, "a kernel's arguments are limited to 4 KB");
   const Invoke invoke = [](Kernel erased, void** values) {
     unpack(reinterpret_cast<decltype(kernel)>(erased), values, std::index_sequence_for<Arguments...>{});
   };
-  return launch(reinterpret_cast<Kernel>(kernel), invoke, arguments, grid, block, shared_bytes, stream);
+  return submit(config->stream, [=, shape = *config](cudaStream_t stream) {
+    void* values[] = {const_cast<Arguments*>(&arguments)...};
+    return launch(reinterpret_cast<Kernel>(kernel), invoke, values, shape.gridDim, shape.blockDim,
+                  shape.dynamicSmemBytes, stream);
+  });
 }
 
 template <class Value>

@@ -25,6 +25,8 @@ void mma_tf32(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 void mma_bf16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 void commit_copies();
 
+inline void follow_previous_kernel() {}  // which has always ended here
+
 inline void load_matrices(uint32_t (&words)[4], const void* row, bool transposed = false) {
   cuda_on_cpu::require_shared_vector(row);
   cuda_on_cpu::distribute_matrices(words, *static_cast<const uint4*>(row), transposed);
