@@ -107,6 +107,8 @@ class Plan:
         if self._problem.samples == 0:
             return []
         tile, across = self._streaming_tile("moments", 32), self._tiles
+        if across > 1:  # a program then holds two blocks of samples
+            tile = tile._replace(block=min(tile.block, 32))
         tiles, working = self._bands * across**2, self._bands * across * (across + 1) // 2
         splits = self._splits(tile, working)
         self._reserve(
