@@ -62,10 +62,10 @@ struct alignas(16) Vector {
 using Quad = Vector<float>;
 using Words = Vector<uint32_t>;
 
-// Global memory goes through intrinsics, because nvcc is free to take a plain vector access apart. No kernel
-// writes what it reads this way.
+// Global memory goes through intrinsics, because nvcc is free to take a plain vector access apart. Floats may
+// come from the kernel before, which overlaps this one, so only the activations' words count as read-only.
 __device__ __forceinline__ Quad load_global(const float* address) {
-  const float4 v = __ldg(reinterpret_cast<const float4*>(address));
+  const float4 v = __ldcg(reinterpret_cast<const float4*>(address));
   return {v.x, v.y, v.z, v.w};
 }
 

@@ -1,6 +1,5 @@
 """Runs independent parts of a captured step side by side: one small network leaves most of a GPU idle."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -8,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_streams: dict[int, torch.cuda.Stream] | None = None
+_streams: list[torch.cuda.Stream] | None = None
 
 
 def side_by_side(parts: Sequence[Callable[[], Tensor]]) -> list[Tensor]:
     """The parts' results. Within `Branches.open` each has a stream of its own, for its backward too."""
     if _streams is None:
         return [part() for part in parts]
-    trunk, streams = torch.cuda.current_stream(), [_streams[i] for i in range(len(parts))]
+    trunk, streams = torch.cuda.current_stream(), _streams[: len(parts)]
     results = []
     for stream, part in zip(streams, parts, strict=True):
         stream.wait_stream(trunk)
@@ -23,7 +22,7 @@ def side_by_side(parts: Sequence[Callable[[], Tensor]]) -> list[Tensor]:
             results.append(part())
     for stream, result in zip(streams, results, strict=True):
         trunk.wait_stream(stream)
-        for reader in (trunk, *_streams.values()):
+        for reader in (trunk, *_streams):
             result.record_stream(reader)
     return results
 
@@ -42,9 +41,9 @@ def _without_autocast_cache() -> Iterator[None]:
 class Branches:
     """Views pass through each layer that keeps statistics in their usual order, so no result changes."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, most: int) -> None:
         self._stateful = [layer for layer in model.modules() if layer._buffers and layer is not model]
-        self._streams: dict[int, torch.cuda.Stream] = defaultdict(torch.cuda.Stream)
+        self._streams = [torch.cuda.Stream() for _ in range(most)]
         # Shared weights get their gradients from several streams, by design.
         getattr(torch.autograd.graph, "set_warn_on_accumulate_grad_stream_mismatch", bool)(False)
 

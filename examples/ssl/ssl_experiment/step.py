@@ -7,7 +7,7 @@ import torch
 from lightning.fabric import Fabric
 from torch import Tensor
 
-from .augment import Augment
+from .augment import GLOBAL_VIEWS, Augment
 from .branches import Branches
 from .methods import Method
 from .settings import Options, Settings
@@ -19,7 +19,9 @@ class Step:
     ) -> None:
         self.fabric, self.method = fabric, method
         # Outside a graph the host could not feed several streams, and a compiled model cannot switch them.
-        self.branches = Branches(method).open if options.graph and not options.compile else nullcontext
+        self.branches: Any = nullcontext
+        if options.graph and not options.compile:
+            self.branches = Branches(method, len(augment.views) + GLOBAL_VIEWS).open
         self.augment: Any = torch.compile(augment, dynamic=False) if options.compile else augment
         model: Any = torch.compile(method, dynamic=False) if options.compile else method
         self.model = fabric.setup_module(model)
