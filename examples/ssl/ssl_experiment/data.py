@@ -1,12 +1,12 @@
 """Data sets as batches of uint8 images on the device, whether they live there or stream from disk."""
 
 import hashlib
+import os
 import random
 import statistics
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -63,18 +63,9 @@ class StreamedImages(Images):
 
     def batches(self, indices: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         device = self.labels.device
-        loader = DataLoader(
-            self.decoder,
-            sampler=[batch.tolist() for batch in indices],
-            batch_size=None,
-            num_workers=self.workers,
-            pin_memory=device.type == "cuda",
-            generator=torch.Generator(),  # or starting the loader would draw from the global one
-        )
+        loader = self.decoder.each([batch.tolist() for batch in indices], self.workers, device.type == "cuda")
         labels = self.labels[torch.cat(list(indices))].split([len(batch) for batch in indices])
         for pixels, batch_labels in zip(loader, labels, strict=True):
-            if isinstance(pixels, UserError):
-                raise pixels
             yield pixels.to(device, non_blocking=True), batch_labels
 
 
@@ -86,6 +77,21 @@ class Decoder(Dataset[Tensor | UserError]):
     def decode(self, indices: Sequence[int]) -> Tensor:
         pixels = np.stack([self._pixels(self.sources[index]) for index in indices])
         return torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous()
+
+    def each(self, batches: Sequence[Sequence[int]], workers: int, pinned: bool = False) -> Iterator[Tensor]:
+        """In processes, since threads would wait for one another's Python on small images."""
+        loader = DataLoader(
+            self,
+            sampler=batches,
+            batch_size=None,
+            num_workers=workers,
+            pin_memory=pinned,
+            generator=torch.Generator(),  # or starting the loader would draw from the global one
+        )
+        for pixels in loader:
+            if isinstance(pixels, UserError):
+                raise pixels
+            yield pixels
 
     def __getitem__(self, indices: Sequence[int]) -> Tensor | UserError:
         try:
@@ -178,13 +184,11 @@ def load_data(catalogue: Catalogue, options: Options, device: torch.device, *, c
 def _decode_all(decoder: Decoder, options: Options) -> Iterator[tuple[range, Tensor]]:
     count = len(decoder.sources)
     chunks = [range(start, min(start + 64, count)) for start in range(0, count, 64)]
-    with (
-        progress_bar(
-            options.progress, total=count, desc="reading", unit="image", delay=1, leave=False
-        ) as bar,
-        ThreadPoolExecutor(max(1, options.workers)) as pool,
-    ):
-        for chunk, pixels in zip(chunks, pool.map(decoder.decode, chunks), strict=True):
+    workers = min(options.workers, len(chunks) // 4, os.cpu_count() or 1)  # each takes a while to start
+    with progress_bar(
+        options.progress, total=count, desc="reading", unit="image", delay=1, leave=False
+    ) as bar:
+        for chunk, pixels in zip(chunks, decoder.each(chunks, workers), strict=True):
             bar.update(len(chunk))
             yield chunk, pixels
 

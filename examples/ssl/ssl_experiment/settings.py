@@ -162,7 +162,7 @@ def _parser() -> Parser:
     add(data, "--limit", "use at most this many images of each split", type=number(int, 2), metavar="N")
     resident_help = "stream from disk if the decoded images would be larger"
     add(data, "--max-resident", resident_help, type=number(float, 0), metavar="GIB")
-    add(data, "--workers", "threads or processes that decode images", type=number(int, 0), metavar="N")
+    add(data, "--workers", "processes that decode images", type=number(int, 0), metavar="N")
 
     model = parser.add_argument_group("model")
     add(model, "--method", "how to pretrain", choices=METHODS)
