@@ -58,7 +58,7 @@ def _run(batch: Batch, problem: Problem, plan: Plan, tensors: list[Any], rates: 
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
     if batch.native is not None and batch.native.run(addresses, rates, runtime.current_stream(device)):
         return
-    operands = dict(zip((*TENSORS, *RATES), (*tensors, *rates), strict=True))
+    operands: dict[str, Any] = dict(zip((*TENSORS, *RATES), (*tensors, *rates), strict=True))
     for sections, flat in ((problem.state, operands["state"]), (plan.scratch, operands["scratch"])):
         operands |= {name: sections.view(flat, name) for name in sections.shapes}
     # An address off a 16-byte boundary needs kernels of its own, and is rare enough to leave to the JIT.
