@@ -68,6 +68,7 @@ def plan(site: Path, *, has_gpu: bool, quick: bool) -> list[list[Stage]]:
         ],
         [script("overhead", 60, *size)],
         [script("kernels", 45, skip=no_gpu)],
+        [script("launching", 30, skip=no_gpu)],
         [script("host_time", 30, *(["--seconds", "2"] if quick else []))],
         [script("layers", 300, *size, "--chart", "layers.png")],
     ]

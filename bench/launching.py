@@ -26,14 +26,17 @@ STYLES = {
 }
 
 
-def measure(case: Case, device: torch.device) -> dict[str, dict[str, float]]:
+def measure(case: Case, styles: Sequence[str], device: torch.device) -> dict[str, dict[str, float]]:
     """Seconds for each style, eager and inside the caller's own graph."""
     passes = variants.build("iternorm", case, *case.tensors(device))
     samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for _ in range(ROUNDS):
-        for name, style in STYLES.items():
+        for name in styles:
             backward._plan.cache_clear()  # A plan keeps the style that it was made in.
-            with mock.patch.object(runtime, "launching", return_value=style), kernel_path.fresh_plans():
+            with (
+                mock.patch.object(runtime, "launching", return_value=STYLES[name]),
+                kernel_path.fresh_plans(),
+            ):
                 for _ in range(WARM_UP_CALLS):
                     passes.both()
                 works: dict[str, timing.Work] = {
@@ -43,7 +46,7 @@ def measure(case: Case, device: torch.device) -> dict[str, dict[str, float]]:
                 for mode, times in timing.interleave(works, device, seconds=0.05, burst=0.005).items():
                     samples[mode][name] += times
     return {
-        mode: {name: statistics.median(found[name]) for name in STYLES} for mode, found in samples.items()
+        mode: {name: statistics.median(found[name]) for name in styles} for mode, found in samples.items()
     }
 
 
@@ -57,11 +60,14 @@ def main(argv: Sequence[str]) -> None:
         selected = cases.select(args.cases, cases.GPU)
     except ValueError as error:
         sys.exit(f"error: {error}")
-    if not (_dispatch.has_kernels(device) and runtime.can_overlap(device.index)):
-        sys.exit("error: this needs the kernels, on a GPU of sm_90 or newer")
+    if not _dispatch.has_kernels(device):
+        sys.exit("error: this needs a GPU that runs the kernels")
+    styles = [
+        name for name, style in STYLES.items() if runtime.can_overlap(device.index) or not style.overlap
+    ]
 
     record = records.start("launching", argv, device)
-    record["seconds"] = {case.name: measure(case, device) for case in selected}
+    record["seconds"] = {case.name: measure(case, styles, device) for case in selected}
     if args.json:
         records.write(record, args.json)
     rows = [
@@ -69,7 +75,7 @@ def main(argv: Sequence[str]) -> None:
         for case, modes in record["seconds"].items()
         for mode, times in modes.items()
     ]
-    print(tables.provenance(record), Table(["Forward plus backward", *STYLES], rows).text(), sep="\n")
+    print(tables.provenance(record), Table(["Forward plus backward", *styles], rows).text(), sep="\n")
 
 
 if __name__ == "__main__":

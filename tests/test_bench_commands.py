@@ -184,7 +184,7 @@ def test_without_a_gpu_the_suite_skips_what_needs_one():
     planned = [stage for phase in gpu_suite.plan(Path("site"), has_gpu=False, quick=True) for stage in phase]
     skipped = {stage.name: stage.skip for stage in planned if stage.skip}
     assert skipped == dict.fromkeys(
-        ["tests", "memcheck", "racecheck", "precompile", "kernels"], "no CUDA device"
+        ["tests", "memcheck", "racecheck", "precompile", "kernels", "launching"], "no CUDA device"
     )
 
 

@@ -26,6 +26,22 @@ CASES = {
 each_case = pytest.mark.parametrize(("kind", "shape"), CASES.values(), ids=CASES)
 
 
+@pytest.fixture
+def overlap_and_replay(monkeypatch):
+    from whiten._kernels import backward, forward, runtime
+
+    def forget_plans():
+        forward._plan.cache_clear()
+        backward._plan.cache_clear()
+
+    monkeypatch.setattr(
+        runtime, "launching", lambda device: runtime.Launching(runtime.can_overlap(device), 1)
+    )
+    forget_plans()
+    yield
+    forget_plans()
+
+
 @each_case
 def test_later_calls_match_the_oracle_too(kind, shape):
     """The first call goes through Triton's JIT, and later ones straight to the compiled kernels."""
@@ -36,8 +52,10 @@ def test_later_calls_match_the_oracle_too(kind, shape):
 
 
 @each_case
-def test_calls_that_come_back_to_the_same_addresses_see_the_new_values_and_rates(kind, shape):
-    """From the eighth such call on, a long series of kernels is replayed as a graph."""
+def test_calls_that_come_back_to_the_same_addresses_see_the_new_values_and_rates(
+    kind, shape, overlap_and_replay
+):
+    """From the eighth such call on, the kernels are replayed as a graph."""
     layer = randomised(kind(shape[1], device="cuda"))
     twin, x = copy.deepcopy(layer), features(shape).cuda()
     twin.fused, dy = False, noise(x)
@@ -48,7 +66,7 @@ def test_calls_that_come_back_to_the_same_addresses_see_the_new_values_and_rates
 
 
 @each_case
-def test_results_repeat_bit_for_bit_while_kernels_overlap(kind, shape):
+def test_results_repeat_bit_for_bit_while_kernels_overlap(kind, shape, overlap_and_replay):
     layer, x = randomised(kind(shape[1], device="cuda")), features(shape).cuda()
     dy, layers = noise(x), [copy.deepcopy(layer) for _ in range(30)]
     expected = step(layer, x, dy)
