@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from buildtools import host
+
 # The 13.0 series, because PTX from a newer compiler needs a newer driver.
 PYPI_TOOLKIT = [
     f"nvidia-{part}==13.0.*" for part in ("cuda-nvcc", "cuda-crt", "nvvm", "cuda-runtime", "cuda-cccl")
@@ -37,16 +39,9 @@ class Toolkit:
     version: str
 
 
-def notify(message: str) -> None:
-    print(f"whiten: {message}", file=sys.stderr, flush=True)
-
-
 def reason_to_skip() -> str | None:
     """Why the extension is left out. A missing compiler is no such reason: that is an error."""
-    opt_out = os.environ.get("WHITEN_NO_CUDA", "")
-    if opt_out not in ("", "0", "1"):
-        raise SystemExit(f"error: WHITEN_NO_CUDA must be 0 or 1, got {opt_out!r}")
-    if opt_out == "1":
+    if host.opted_out("WHITEN_NO_CUDA"):
         return "WHITEN_NO_CUDA=1 is set"
     if platform.system() != "Linux":
         return f"it is built on Linux only, and this is {platform.system()}"
@@ -77,7 +72,7 @@ def _inspect(nvcc: Path) -> Toolkit | None:
     nvcc = nvcc.absolute()
     release = re.search(r"release ((\d+)\.\d+)", _output(nvcc, "--version"))
     if release is None or int(release[2]) < OLDEST_TOOLKIT:
-        notify(f"passing over {nvcc}: it is not a working compiler of CUDA {OLDEST_TOOLKIT} or newer")
+        host.notify(f"passing over {nvcc}: it is not a working compiler of CUDA {OLDEST_TOOLKIT} or newer")
         return None
     # nvcc may be a wrapper script or a link, so its own path says nothing of where the toolkit is.
     top = re.search(r"^#\$ TOP=(.+)$", _output(nvcc, "--dryrun", "-c", "none.cu"), re.MULTILINE)
@@ -105,7 +100,7 @@ def architecture_flags() -> list[str]:
         major, minor, suffix, ptx = match.groups()
         # Containers set this variable for every GPU that PyTorch supports, so an old entry is no mistake.
         if int(major + minor) < OLDEST_ARCHITECTURE:
-            notify(f"leaving out {entry} of TORCH_CUDA_ARCH_LIST: the kernels need 8.0 or newer")
+            host.notify(f"leaving out {entry} of TORCH_CUDA_ARCH_LIST: the kernels need 8.0 or newer")
             continue
         arch = major + minor + suffix
         flags.append(f"-gencode=arch=compute_{arch},code=sm_{arch}")

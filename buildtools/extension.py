@@ -1,7 +1,8 @@
-"""Compile and link the extension. It uses nothing of torch's, so one binary serves every torch version."""
+"""Compile and link the extensions. They use nothing of torch's, so one build serves every torch version."""
 
 import importlib.util
 import os
+import platform
 import shlex
 import shutil
 import subprocess
@@ -12,9 +13,10 @@ from pathlib import Path
 from setuptools import Extension
 from setuptools.command.build_ext import build_ext
 
-from buildtools import cuda
+from buildtools import cpu, cuda, host
 
 _OPT_OUT = "Set WHITEN_NO_CUDA=1 to install without the CUDA extension."
+_CPU_OPT_OUT = "Set WHITEN_NO_CPU_EXTENSION=1 to install without the CPU extension."
 
 
 @dataclass(frozen=True)
@@ -25,25 +27,43 @@ class _Step:
     depfile: Path | None = None
 
 
-class BuildWithNvcc(build_ext):
+class BuildExtensions(build_ext):
     def build_extension(self, ext: Extension) -> None:
-        folder = Path(self.build_temp).absolute()
+        folder = Path(self.build_temp, ext.name).absolute()
         library = Path(self.get_ext_fullpath(ext.name)).absolute()
-        steps = _plan([Path(source).absolute() for source in ext.sources], folder, library)
+        plan, opt_out = (_plan_cpu, _CPU_OPT_OUT) if ext.name == "whiten._cpu" else (_plan_cuda, _OPT_OUT)
+        steps = plan([Path(source).absolute() for source in ext.sources], folder, library)
         folder.mkdir(parents=True, exist_ok=True)
         library.parent.mkdir(parents=True, exist_ok=True)
         try:
             _run(steps, folder)
         except subprocess.CalledProcessError:
-            raise SystemExit(
-                f"error: the build failed; the compiler's message is above. {_OPT_OUT}"
-            ) from None
+            raise SystemExit(f"error: the build failed; the compiler's message is above. {opt_out}") from None
 
 
-def _plan(sources: list[Path], folder: Path, library: Path) -> list[_Step]:
+def _plan_cpu(sources: list[Path], folder: Path, library: Path) -> list[_Step]:
+    bindings, kernels = sources
+    host.notify(f"building the CPU extension with {shlex.join(cpu.compiler())}")
+    # -fopenmp names libgomp.so.1, which torch has loaded by then, so the two share one pool of threads.
+    compiler = [*cpu.compiler(), "-std=c++17", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-fopenmp"]
+    steps = [_compile([*compiler, "-O2", f"-I{host.python_headers()}"], bindings, folder / "bindings.o")]
+    for lanes, flags in cpu.INSTRUCTION_SETS[platform.machine()].items():
+        command = [*compiler, "-O3", "-ffp-contract=fast", *flags, f"-DWHITEN_LANES={lanes}"]
+        steps.append(_compile(command, kernels, folder / f"kernels{lanes}.o"))
+    objects = [step.output for step in steps]
+    return [*steps, _Step([*compiler, "-shared", *map(str, objects), "-o", str(library)], objects, library)]
+
+
+def _compile(command: list[str], source: Path, output: Path) -> _Step:
+    depfile = output.with_suffix(".d")
+    files = ["-MD", "-MF", str(depfile), "-c", str(source), "-o", str(output)]
+    return _Step([*command, *files], [source], output, depfile)
+
+
+def _plan_cuda(sources: list[Path], folder: Path, library: Path) -> list[_Step]:
     host_compiler = _host_compiler()
     toolkit = _toolkit()
-    cuda.notify(f"building the CUDA extension with {toolkit.nvcc} (CUDA {toolkit.version})")
+    host.notify(f"building the CUDA extension with {toolkit.nvcc} (CUDA {toolkit.version})")
     # nvcc drives every step, the C++ file too, because it knows where its own headers and libraries are.
     nvcc = [str(toolkit.nvcc), *host_compiler, *cuda.architecture_flags()]
     common = ["-std=c++17", "-O3", "-DNDEBUG", "-Xcompiler=-fPIC,-fvisibility=hidden"]
@@ -52,12 +72,10 @@ def _plan(sources: list[Path], folder: Path, library: Path) -> list[_Step]:
         ".cpp": [f"-I{path}" for path in (_python_headers(), _pybind11_headers())],
     }
 
-    steps = []
-    for source in sources:
-        output, depfile = folder / f"{source.name}.o", folder / f"{source.name}.d"
-        files = ["-MD", "-MF", str(depfile), "-c", str(source), "-o", str(output)]
-        steps.append(_Step([*nvcc, *common, *flags[source.suffix], *files], [source], output, depfile))
-
+    steps = [
+        _compile([*nvcc, *common, *flags[source.suffix]], source, folder / f"{source.name}.o")
+        for source in sources
+    ]
     objects = [step.output for step in steps]
     # The runtime is linked in with its symbols hidden, so that it cannot clash with the one torch loads.
     # PyPI's toolkit keeps it in lib/, where its nvcc does not look.
@@ -86,7 +104,7 @@ def _host_compiler() -> list[str]:
 
 
 def _python_headers() -> Path:
-    headers = Path(sysconfig.get_path("include"))
+    headers = host.python_headers()
     if not (headers / "Python.h").is_file():
         raise SystemExit(f"error: found no Python.h in {headers}. Install python3-dev. {_OPT_OUT}")
     return headers
@@ -105,7 +123,7 @@ def _run(steps: list[_Step], folder: Path) -> None:
     # The interpreter's own scripts count too, since its environment may not be activated.
     ninja = shutil.which("ninja") or shutil.which("ninja", path=sysconfig.get_path("scripts"))
     if ninja is None:
-        cuda.notify("found no ninja, so compiling one file at a time")
+        host.notify("found no ninja, so compiling one file at a time")
         for step in steps:
             subprocess.run(step.command, check=True)
         return

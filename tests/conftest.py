@@ -16,6 +16,7 @@ if not HAS_GPU:
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
+CPU = ["portable", "native"]  # without the CPU extension, and with it
 KERNELS = ["kernels", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -40,6 +41,7 @@ def seeded():
 @contextlib.contextmanager
 def entered(name, poison=True):
     from kernels_on_cpu import kernels_on_cpu, uninitialised_memory_is_nan
+    from native_build import cpu_extension, installed_or_compiled
 
     from whiten import _portable
     from whiten._problem import ZCA
@@ -55,6 +57,8 @@ def entered(name, poison=True):
             stack.enter_context(kernels_on_cpu())
         if name in ("kernels", "cuda"):
             stack.enter_context(mock.patch.object(_portable, "forward", no_fallback))
+        if name in ("portable", "native"):
+            stack.enter_context(cpu_extension(None if name == "portable" else installed_or_compiled()))
         if poison:
             stack.enter_context(uninitialised_memory_is_nan())
         yield Path(name, "cuda" if name == "cuda" else "cpu")
@@ -69,10 +73,10 @@ def _path_fixture(names, poison=True):
     return fixture
 
 
-path = _path_fixture(["reference", "portable", *KERNELS])
-fused_path = _path_fixture(["portable", *KERNELS])
+path = _path_fixture(["reference", *CPU, *KERNELS])
+fused_path = _path_fixture([*CPU, *KERNELS])
 kernel_path = _path_fixture(KERNELS)
-torch_path = _path_fixture(["reference", "portable"])
+torch_path = _path_fixture(["reference", *CPU])
 # Without the NaN fill, for tests that trace PyTorch's allocators or allocate more than they touch.
-bare_path = _path_fixture(["reference", "portable", *KERNELS], poison=False)
+bare_path = _path_fixture(["reference", *CPU, *KERNELS], poison=False)
 bare_kernel_path = _path_fixture(KERNELS, poison=False)

@@ -97,7 +97,7 @@ def main(rank, world, store):
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=240), world, rank)
     torch.manual_seed(0)
     uneven, with_empty = ([9, 4], [0, 12]) if world == 2 else ([1, 8, 5], [0, 9, 4])
-    for name in ("reference", "portable", "cuda" if HAS_GPU else "kernels"):
+    for name in ("reference", "portable", "native", "cuda" if HAS_GPU else "kernels"):
         with entered(name) as path:
             for kind in LAYERS:
                 equals_one_process(path, kind, uneven, mean=1e4)

@@ -127,7 +127,7 @@ OPERATORS = {
 
 @pytest.mark.parametrize("name", OPERATORS)
 @pytest.mark.parametrize(
-    "bare_path", ["portable", "kernels", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+    "bare_path", ["portable", "native", "kernels", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
 )
 def test_opcheck(bare_path, name):
     settings, shape = OPERATORS[name]
@@ -136,7 +136,7 @@ def test_opcheck(bare_path, name):
         inputs = [torch.randn(each, requires_grad=True) for each in (shape, channels, channels)]
         buffers = torch.zeros(channels), torch.eye(size).repeat(settings.groups, 1, 1)
         swbn = (torch.ones(channels), torch.tensor(0.01)) if name == "swbn" else (None, None)
-    problem = bare_path.name != "portable" and name != "zca", *settings
+    problem = bare_path.name in ("kernels", "cuda") and name != "zca", *settings
     arguments = *inputs, *buffers, *swbn, 1e-5, 0.1, math.inf, *problem
     torch.library.opcheck(torch.ops.whiten.forward, arguments)
     with torch.no_grad():

@@ -49,6 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(f"whiten {__version__}, Python {platform.python_version()}, torch {torch.__version__}")
     print("Triton:", _module_summary("triton", lambda module: module.__version__))
     print("CUDA extension:", _module_summary("whiten._C", lambda module: ", ".join(module.architectures())))
+    print("CPU extension:", _module_summary("whiten._cpu", lambda module: ", ".join(module.supported())))
     failures = 0
     for device, name in _devices():
         print(f"\n{device} ({name}): {_dispatch.describe(device)}")

@@ -8,7 +8,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from . import _portable
+from . import _native, _portable
 from ._problem import ITER_NORM, RUNNING, SWBN, Settings
 
 _KERNEL_SOLVERS = (ITER_NORM, SWBN, RUNNING)
@@ -42,6 +42,8 @@ def backend(kernels: bool) -> ModuleType:
 def describe(device: torch.device | str, dtype: torch.dtype = torch.float32) -> str:
     """Which path `fused=True` takes on a device, and why, in one line."""
     device = torch.device(device)
+    if device.type == "cpu":
+        return _describe_cpu(dtype)
     if device.type != "cuda" or torch.version.hip:
         return "portable (PyTorch's matrix products): the kernels are for NVIDIA GPUs"
     if dtype not in _KERNEL_DTYPES:
@@ -49,6 +51,16 @@ def describe(device: torch.device | str, dtype: torch.dtype = torch.float32) -> 
     if cause := obstacle(torch.cuda.current_device() if device.index is None else device.index):
         return f"portable (PyTorch's matrix products): {cause}"
     return "kernels (Triton forward, CUDA backward)"
+
+
+def _describe_cpu(dtype: torch.dtype) -> str:
+    extension, detail = _native.choice()
+    if extension is None:
+        return f"portable (PyTorch's matrix products): {detail}"
+    if dtype == torch.float32:
+        return f"native (the CPU extension's {detail} kernels)"
+    solve = "" if dtype == torch.float64 else ", so they serve only the solve"
+    return f"portable (PyTorch's matrix products): the CPU extension's kernels do not take {dtype}{solve}"
 
 
 @functools.cache

@@ -66,20 +66,25 @@ def _feature_side_backward(
     needs_dx, needs_dweight, needs_dbias = needs
     fixed_statistics = settings.solver == RUNNING
     dx = dweight = dbias = None
-    if not fixed_statistics or needs_dweight or needs_dbias:
-        sums = moments.backward(state, dy, x)
-        C, dy_sum = sums[:, :-1], sums[:, -1:]
+    if fixed_statistics and needs_dx:
+        dx = apply.backward(state, dy, x, None, None)
+    if fixed_statistics and not (needs_dweight or needs_dbias):
+        return dx, None, None
+
+    sums = moments.backward(state, dy, x)
+    batch = None if fixed_statistics or settings.process_group else sums
+    if settings.process_group and needs_dx and not fixed_statistics:
+        _sync.sum_in_place(batch := sums.clone(), settings.process_group)
+    C = moments.cross_moment(state, sums, batch)  # of this rank: the affine gradients stay local
     if needs_dweight and weight is not None:
         dweight = state.W().mT @ C if weight.dim() == 3 else (C * state.W()).sum(1)
     if needs_dbias:
-        dbias = dy_sum.clone()
-    if needs_dx and fixed_statistics:
-        dx = apply.backward(state, dy, x, None, None)
-    elif needs_dx:
-        if settings.process_group:
-            _sync.sum_in_place(sums, settings.process_group)
+        dbias = sums[:, -1].clone()
+    if needs_dx and batch is not None:
+        if batch is not sums:
+            C = moments.cross_moment(state, batch, batch)
         B = SOLVERS[settings.solver].differentiate(state, times_affine(C, weight, transpose=True))
-        dx = apply.backward(state, dy, x, dy_sum / state["count"], B)
+        dx = apply.backward(state, dy, x, batch[:, -1:] / state["count"], B)
     return dx, dweight, dbias
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .. import _native
 from .blocks import Blocks
 from .state import State
 
@@ -12,7 +13,11 @@ def forward(state: State, x: Tensor, bias: Tensor | None) -> Tensor:
     offset = (-state["delta"].unsqueeze(1) @ state["K"]).view(-1, 1)
     if bias is not None:
         offset += bias.unsqueeze(1)
-    y, blocks = state.problem.layout.empty(x), Blocks(state)
+    y = state.problem.layout.empty(x)
+    if _native.streams(state.problem, state.flat, x):
+        _native.apply(state.problem, y, offset, x, state["shift"], state["K"])
+        return y
+    blocks = Blocks(state)
     K = blocks.spread(state["K"])
     for x_block, y_block in blocks.of(x, y):
         with blocks.writable(y_block) as total:
@@ -22,14 +27,17 @@ def forward(state: State, x: Tensor, bias: Tensor | None) -> Tensor:
 
 def backward(state: State, dy: Tensor, x: Tensor, dy_mean: Tensor | None, B: Tensor | None) -> Tensor:
     """dX = (dY − mean dY) Kᵀ + Xc B. B is (G, c, c), its diagonal (G, c), or absent with the mean."""
-    delta, blocks = state["delta"].unsqueeze(1), Blocks(state)
+    delta, dx = state["delta"].unsqueeze(1), state.problem.layout.empty(x)
     offset = torch.zeros_like(delta) if dy_mean is None else -dy_mean @ state["K"].mT
-    dense = diagonal = None
-    if B is not None and B.dim() == 3:
-        offset, dense = offset - delta @ B, blocks.spread(B)
-    elif B is not None:
-        offset, diagonal = offset - delta * B.unsqueeze(1), B.view(-1, 1)
-    dx, offset, transposed_K = state.problem.layout.empty(x), offset.view(-1, 1), blocks.spread(state["K"].mT)
+    if B is not None:
+        offset = offset - (delta @ B if B.dim() == 3 else delta * B.unsqueeze(1))
+    if _native.streams(state.problem, state.flat, x, dy):
+        _native.apply(state.problem, dx, offset, x, state["shift"], B, dy, state["K"].mT)
+        return dx
+    blocks = Blocks(state)
+    dense = blocks.spread(B) if B is not None and B.dim() == 3 else None
+    diagonal = B.view(-1, 1) if B is not None and B.dim() == 2 else None
+    offset, transposed_K = offset.view(-1, 1), blocks.spread(state["K"].mT)
     for dy_block, x_block, dx_block in blocks.of(dy, x, dx):
         with blocks.writable(dx_block) as total:
             if diagonal is None:

@@ -41,6 +41,10 @@ class Blocks:
     def shifted(self, block: Tensor, out: Tensor | None = None) -> Tensor:
         return torch.sub(block, self._shift, out=self._scratch("shifted", block) if out is None else out)
 
+    def less(self, block: Tensor, centre: Tensor, scratch: str) -> Tensor:
+        """The block less a value (G, c) for each channel, in the scratch memory of that name."""
+        return torch.sub(block, centre.view(-1, 1), out=self._scratch(scratch, block))
+
     def readable(self, block: Tensor) -> Tensor:
         return block if self._suits_blas(block) else self._scratch("read", block).copy_(block)
 

@@ -37,7 +37,7 @@ def _update_running_matrix(
     """Blends in W = (p I + Zᵀ U Z/m)/√τ, where Z = Xc/√τ and `scale` is 1/√τ."""
     V = torch.bmm(U.mul_(scale / Z.shape[1]), Z)
     if finite.is_cpu and finite.all() and running.dtype == Z.dtype:  # W is large, and need not exist
-        add_to_diagonal(running.baddbmm_(Z.mT, V, beta=1 - momentum, alpha=momentum), momentum * p * scale)
+        add_to_diagonal(add_symmetric(running, 1 - momentum, momentum, (Z.mT, V)), momentum * p * scale)
     else:
         update_running(running, add_to_diagonal(torch.bmm(Z.mT, V), p * scale), finite, momentum)
 

@@ -1,0 +1,14 @@
+// The kernels for vectors of WHITEN_LANES floats. The compiler's flags choose the instruction set.
+#include "kernels.h"
+
+#include "products.h"
+#include "streaming.h"
+
+#define WHITEN_JOIN(name, lanes) name##lanes
+#define WHITEN_TABLE(lanes) WHITEN_JOIN(kKernels, lanes)
+
+namespace whiten::cpu {
+
+const Kernels WHITEN_TABLE(WHITEN_LANES) = {moments, apply, products};
+
+}  // namespace whiten::cpu

@@ -1,0 +1,158 @@
+// Copying between any strides and panels in the cache, and the register-blocked product of two panels.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels.h"
+#include "vectors.h"
+
+namespace whiten::cpu {
+namespace {
+
+// A tile of sums takes 12 of AVX2's 16 registers, and 24 of NEON's 32.
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = kLanes == 4 ? 4 : 2;
+constexpr int kTileColumns = kTileVectors * kLanes;
+constexpr int kLine = 16;  // floats in a cache line
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+struct Matrix {
+  float* data;
+  int64_t row, column;  // strides
+
+  float* at(int64_t i, int64_t j) const { return data + i * row + j * column; }
+  Matrix from(int64_t i, int64_t j) const { return {at(i, j), row, column}; }
+  Matrix transposed() const { return {data, column, row}; }
+};
+
+inline Matrix matrix_of(const Array& batch, int64_t group) {
+  return {batch.data + group * batch.strides[0], batch.strides[1], batch.strides[2]};
+}
+
+// A row-major matrix on the stack, whose rows have room for whole tiles.
+template <int kRows, int kColumns>
+class Panel : public Matrix {
+ public:
+  explicit Panel(int64_t columns) : Matrix{storage_, stride(columns), 1} {}
+  Panel(const Panel&) = delete;
+
+  // Stale bits in the padding would change no result, but could be denormal numbers, which are slow.
+  void zero(int64_t rows) { std::memset(storage_, 0, rows * row * sizeof(float)); }
+
+ private:
+  // An odd number of cache lines, which spreads a column over all the cache's sets.
+  static constexpr int64_t stride(int64_t columns) {
+    return (round_up(columns, kTileColumns) / kLine | 1) * kLine;
+  }
+
+  alignas(64) float storage_[kRows * stride(kColumns)];
+};
+
+inline void copy_elements(Matrix to, Matrix from, int rows, int columns) {
+  for (int i = 0; i < rows; ++i) {
+    for (int j = 0; j < columns; ++j) *to.at(i, j) = *from.at(i, j);
+  }
+}
+
+// The rows of `to` are contiguous, and so are the columns of `from`.
+inline void copy_square(Matrix to, Matrix from) {
+  SquareRow square[kSquare];
+#pragma GCC unroll 8
+  for (int j = 0; j < kSquare; ++j) square[j] = load<SquareRow>(from.data + j * from.column);
+  transpose(square);
+#pragma GCC unroll 8
+  for (int i = 0; i < kSquare; ++i) store(to.data + i * to.row, square[i]);
+}
+
+// A last vector or square that would overhang steps back instead, and copies some elements twice.
+void copy(Matrix to, Matrix from, int rows, int columns) {
+  if (rows < kSquare && to.column != from.column) return copy_elements(to, from, rows, columns);
+  if (columns < kSquare) return copy_elements(to, from, rows, columns);
+  const int last_row = rows - kSquare, last_column = columns - kSquare;
+  if (to.column == 1 && from.column == 1) {
+    for (int i = 0; i < rows; ++i) {
+      float* target = to.data + i * to.row;
+      const float* source = from.data + i * from.row;
+#pragma GCC unroll 2
+      for (int j = 0; j < last_column; j += kSquare) store(target + j, load<SquareRow>(source + j));
+      store(target + last_column, load<SquareRow>(source + last_column));
+    }
+  } else if (rows >= kSquare && (to.column == 1 ? from.row == 1 : to.row == 1 && from.column == 1)) {
+    // Down the columns: the side whose columns are contiguous is the one that lies in main memory.
+    for (int j = 0; j < columns; j += kSquare) {
+      for (int i = 0; i < rows; i += kSquare) {
+        const int top = std::min(i, last_row), left = std::min(j, last_column);
+        const Matrix target = to.from(top, left), source = from.from(top, left);
+        to.column == 1 ? copy_square(target, source) : copy_square(target.transposed(), source.transposed());
+      }
+    }
+  } else {
+    copy_elements(to, from, rows, columns);
+  }
+}
+
+// c = a b, or c += a b. The sums start from zero, so that a long sum is rounded as a sum of short ones.
+template <int kRows>
+__attribute__((noinline)) void multiply_tile(float* c, int64_t c_row, const Matrix& a, const float* b,
+                                             int64_t b_row, int depth, bool adds) {
+  Vector sums[kRows][kTileVectors] = {};
+  const float* a_column = a.data;
+  const int64_t a_row = a.row, a_step = a.column;
+#pragma GCC unroll 2
+  for (int k = 0; k < depth; ++k, a_column += a_step, b += b_row) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kTileVectors; ++v) sums[i][v] += a_column[i * a_row] * load(b + v * kLanes);
+    }
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+    for (int v = 0; v < kTileVectors; ++v) {
+      float* target = c + i * c_row + v * kLanes;
+      store(target, adds ? load(target) + sums[i][v] : sums[i][v]);
+    }
+  }
+}
+
+struct Extent {
+  int rows, columns, depth;
+  bool upper = false;  // skips the tiles that lie wholly below the diagonal
+
+  int tiles() const { return ceil_div(rows, kTileRows) * ceil_div(columns, kTileColumns) / (upper ? 2 : 1); }
+};
+
+// c = a b, or c += a b, where b and c are panels. It reads b and writes c up to a whole number of tiles.
+template <class AfterTile>
+void multiply(Matrix c, Matrix a, Matrix b, Extent extent, bool adds, AfterTile&& after_tile) {
+  static constexpr decltype(&multiply_tile<1>) kTiles[kTileRows] = {multiply_tile<1>, multiply_tile<2>,
+                                                                    multiply_tile<3>, multiply_tile<4>,
+                                                                    multiply_tile<5>, multiply_tile<6>};
+  for (int i = 0, rows; i < extent.rows; i += rows) {
+    const int left = extent.rows - i;
+    rows =
+        left == kTileRows + 2 ? 4 : std::min(left, kTileRows);  // under 4 rows, each sum waits for its last
+    const Matrix strip = a.from(i, 0);
+    for (int j = extent.upper ? i / kTileColumns * kTileColumns : 0; j < extent.columns; j += kTileColumns) {
+      kTiles[rows - 1](c.data + i * c.row + j, c.row, strip, b.data + j, b.row, extent.depth, adds);
+      after_tile();
+    }
+  }
+}
+
+// Calls work(0) to work(items − 1), each on any thread of the OpenMP pool, which is PyTorch's own.
+template <class Work>
+void for_each_item(int64_t items, int threads, const Work& work) {
+  if (items == 1 || threads == 1) {
+    for (int64_t item = 0; item < items; ++item) work(item);
+    return;
+  }
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+  for (int64_t item = 0; item < items; ++item) work(item);
+}
+
+}  // namespace
+}  // namespace whiten::cpu
