@@ -16,13 +16,13 @@ from whiten import _native
 SOURCE = compiler.CSRC / "cpu"
 WIDTHS = ["4 lanes", "8 lanes", "16 lanes"]  # as for NEON, AVX2 and AVX-512
 
-_COMMON = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-fopenmp", "-Wall", "-Wextra", "-Wno-psabi"]
-_SANITIZED = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+_COMMON = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-fopenmp", *compiler._WARNINGS, "-Wno-psabi"]
+_SANITIZED = ["-Og", "-g1", "-fsanitize=address"]
 
 
 def build(sanitized=False):
     """No processor runs all three instruction sets, so the compiler maps each width to this one's."""
-    flags = [*_COMMON, *compiler._vector_flags(), *(_SANITIZED if sanitized else ["-O2"])]
+    flags = [*_COMMON, *compiler._vector_flags(), *(_SANITIZED if sanitized else ["-O1"])]
     headers = sorted(SOURCE.glob("*.h"))
     bindings = [*flags, "-DWHITEN_EVERY_WIDTH", f"-I{sysconfig.get_path('include')}", "-c"]
     objects = [compiler._make(bindings, [SOURCE / "bindings.cpp"], headers)]

@@ -2,18 +2,19 @@
 
 import functools
 import importlib
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ._problem import Problem
+from ._problem import Buffers, Problem, Rates
 
 WIDEST_GROUP = 128  # for `moments` and `apply`, as in csrc/cpu/kernels.h
 
 _PLAIN = (Tensor, torch.nn.Parameter)  # another subclass may have no memory of its own
 _ABSENT = (0, 0, 0, 0)
+
+_Field = Tensor | float | None
 
 
 class Choice(NamedTuple):
@@ -58,9 +59,8 @@ def streams(problem: Problem, *tensors: Tensor) -> bool:
 
 def moments(problem: Problem, x: Tensor, shift: Tensor, y: Tensor | None = None) -> Tensor:
     """With X = x − shift, and Y = y or else X: the rows of XᵀY, then sum(X) and sum(Y), in float64."""
-    x, y, shift = problem.layout.view(x), _viewed(problem, y), shift.contiguous()
     sums = shift.new_empty(problem.groups, problem.size + 2, problem.size, dtype=torch.float64)
-    _run("moments", _shape(problem), _array(x), _array(y), shift.data_ptr(), sums.data_ptr())
+    _run("moments", *_shape(problem), *_activation(problem, x), *_activation(problem, y), shift, sums)
     return sums
 
 
@@ -74,43 +74,88 @@ def apply(
     y: Tensor | None = None,
     y_factor: Tensor | None = None,
 ) -> None:
-    """out = (x − shift) x_factor + y y_factor + offset. Factors are (G, c, c); x's may be a diagonal (G, c)."""
-    diagonal = x_factor.contiguous() if x_factor is not None and x_factor.dim() == 2 else None
-    dense = x_factor if diagonal is None else None
-    # Named, since any of these may be a copy, which has to outlive the call.
-    arrays = _viewed(problem, out), _viewed(problem, None if x_factor is None else x), dense
-    more, shift, offset = (_viewed(problem, y), y_factor), shift.contiguous(), offset.contiguous()
-    _run(
-        "apply",
-        _shape(problem),
-        *map(_array, (*arrays, *more)),
-        shift.data_ptr(),
-        0 if diagonal is None else diagonal.data_ptr(),
-        offset.data_ptr(),
+    """out = (x − shift) x_factor + y y_factor + offset. Factors are (G, c, c); x's may be a diagonal."""
+    diagonal = x_factor if x_factor is not None and x_factor.dim() == 2 else None
+    x_term = (
+        *_activation(problem, None if x_factor is None else x),
+        *_matrices(x_factor if diagonal is None else None),
     )
+    y_term = *_activation(problem, y), *_matrices(y_factor)
+    vectors = shift, _as_floats(diagonal), _as_floats(offset)
+    _run("apply", *_shape(problem), *_activation(problem, out), *x_term, *y_term, *vectors)
 
 
-def add_products(
-    total: Tensor, beta: float, alpha: float, products: Sequence[tuple[Tensor, Tensor]], symmetric: bool
-) -> None:
-    """total ← β total + α Σ a b, for one or two pairs. `total` has contiguous rows, and is no operand."""
-    operands = [_array(matrices) for pair in products for matrices in pair]
-    sizes = (*total.shape, products[0][0].shape[2])
-    _run("products", sizes, beta, alpha, symmetric, _array(total), *operands)
+def iterate(M: Tensor, P: Tensor, T: int) -> None:
+    """Fills M[k] = Mₖ and P[k] = Pₖ₊₁ from M[0] = A."""
+    _run("iterate", T, *M.shape[1:3], M, P)
 
 
-def _run(kernel: str, *arguments: Any) -> None:
+def tangent(M: Tensor, P: Tensor, T: int, S: Tensor) -> Tensor:
+    """Ṗ_T for Ṁ₀ = S."""
+    dP = S.new_empty(S.shape)
+    _run("tangent", T, *M.shape[1:3], M, P, S.contiguous(), dP)
+    return dP
+
+
+def sample_forward(
+    problem: Problem,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    flat: Tensor,
+    buffers: Buffers,
+    rates: Rates,
+) -> Tensor:
+    """The whole of `_portable.sample_side.forward`, but for the count. x is float32."""
+    y = problem.layout.empty(x)
+    activations = *_activation(problem, x), *_activation(problem, y)
+    statistics = *_sections(problem, flat, "shift", "delta"), buffers.mean, buffers.matrix
+    side = _sample_side(problem, flat, weight)
+    _run("sample_forward", *side, *activations, _as_floats(bias), *statistics, rates.eps, rates.momentum)
+    return y
+
+
+def sample_backward(
+    problem: Problem, dy: Tensor, weight: Tensor | None, flat: Tensor, needs_dx: bool
+) -> tuple[Tensor | None, Tensor, Tensor]:
+    """The gradients of x, weight and bias. dy is float32."""
+    dx = problem.layout.empty(dy) if needs_dx else None
+    dweight, dbias = dy.new_empty(problem.layout.channels), dy.new_empty(problem.layout.channels)
+    activations = *_activation(problem, dy), *_activation(problem, dx)
+    _run("sample_backward", *_sample_side(problem, flat, weight), *activations, dweight, dbias)
+    return dx, dweight, dbias
+
+
+def _run(kernel: str, *fields: _Field) -> None:
+    """A tensor goes as its address, and None as zero. `fields` keeps any copy alive through the call."""
     extension, instruction_set = choice()
-    getattr(extension, kernel)(instruction_set, torch.get_num_threads(), *arguments)
+    numbers = tuple(field.data_ptr() if isinstance(field, Tensor) else field or 0 for field in fields)
+    getattr(extension, kernel)(instruction_set, torch.get_num_threads(), numbers)
 
 
-def _shape(problem: Problem) -> tuple[int, int, int, int]:
+def _shape(problem: Problem) -> tuple[int, ...]:
     return problem.layout.outer, problem.layout.inner, problem.groups, problem.size
 
 
-def _viewed(problem: Problem, activation: Tensor | None) -> Tensor | None:
-    return None if activation is None else problem.layout.view(activation)
+def _activation(problem: Problem, tensor: Tensor | None) -> tuple[_Field, ...]:
+    if tensor is None:
+        return _ABSENT
+    fitted, strides = problem.layout.fit(tensor)
+    return fitted, *strides
 
 
-def _array(tensor: Tensor | None) -> tuple[int, ...]:
-    return _ABSENT if tensor is None else (tensor.data_ptr(), *tensor.stride())
+def _matrices(batch: Tensor | None) -> tuple[_Field, ...]:
+    return _ABSENT if batch is None else (batch, *batch.stride())
+
+
+def _as_floats(vector: Tensor | None) -> Tensor | None:
+    return None if vector is None else vector.float().resolve_neg().contiguous()
+
+
+def _sections(problem: Problem, flat: Tensor, *names: str) -> list[int]:
+    return [flat.data_ptr() + flat.element_size() * problem.state.offsets[name] for name in names]
+
+
+def _sample_side(problem: Problem, flat: Tensor, weight: Tensor | None) -> tuple[_Field, ...]:
+    sizes = *_shape(problem), problem.settings.T, problem.groups, problem.side
+    return *sizes, *_sections(problem, flat, "M", "P", "K", "tau"), _as_floats(weight)

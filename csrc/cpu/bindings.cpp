@@ -1,5 +1,5 @@
 // whiten._cpu. It takes raw addresses and links against nothing of PyTorch's, so one build serves every
-// version. whiten/_native.py is its only caller, and answers for the addresses. Four functions of plain
+// version. whiten/_native.py is its only caller, and answers for the addresses. A few functions of plain
 // numbers need no pybind11, whose headers would take twice as long to compile as the kernels do.
 #include <Python.h>
 
@@ -33,35 +33,82 @@ std::vector<InstructionSet> detect() {
 
 const std::vector<InstructionSet> kSupported = detect();
 
-// Converters for PyArg_ParseTuple's "O&". An address of zero stands for an absent operand.
+// Reads a call's fields, in the order of kernels.h, from a flat tuple of numbers. Address zero is an absent
+// operand.
+class Fields {
+ public:
+  explicit Fields(PyObject* tuple) : tuple_(tuple) {}
 
-int to_address(PyObject* object, void** address) {
-  *address = PyLong_AsVoidPtr(object);
-  return !PyErr_Occurred();
-}
+  // False, with an exception set, unless the tuple holds just this call.
+  template <class Call>
+  bool parse(Call& call) {
+    take(call);
+    if (!PyErr_Occurred() && next_ != PyTuple_GET_SIZE(tuple_))
+      PyErr_SetString(PyExc_TypeError, "whiten: too many fields");
+    return !PyErr_Occurred();
+  }
 
-int to_array(PyObject* object, Array* array) {
-  return PyArg_ParseTuple(object, "O&lll", to_address, &array->data, &array->strides[0], &array->strides[1],
-                          &array->strides[2]);
-}
+ private:
+  template <class First, class Second, class... Rest>
+  void take(First& first, Second& second, Rest&... rest) {
+    take(first), take(second, rest...);
+  }
 
-int to_shape(PyObject* object, Shape* shape) {
-  if (!PyArg_ParseTuple(object, "llll", &shape->outer, &shape->inner, &shape->groups, &shape->size))
-    return false;
-  if (shape->groups > 0 && shape->size > 0 && shape->size <= kWidestGroup) return true;
-  PyErr_Format(PyExc_ValueError, "whiten: the streaming kernels take groups of 1 to %d channels",
-               kWidestGroup);
-  return false;
-}
+  PyObject* next() { return PyErr_Occurred() ? nullptr : PyTuple_GetItem(tuple_, next_++); }
 
-template <class Call>
-PyObject* run(const char* name, void (*Kernels::*kernel)(const Call&, int), const Call& call, int threads) {
+  void take(int64_t& value) {
+    if (PyObject* item = next()) value = PyLong_AsLongLong(item);
+  }
+  void take(int& value) {
+    if (PyObject* item = next()) value = PyLong_AsLong(item);
+  }
+  void take(float& value) {
+    if (PyObject* item = next()) value = PyFloat_AsDouble(item);
+  }
+  template <class T>
+  void take(T*& address) {
+    if (PyObject* item = next()) address = static_cast<T*>(PyLong_AsVoidPtr(item));
+  }
+
+  void take(Array& a) { take(a.data, a.strides[0], a.strides[1], a.strides[2]); }
+  void take(Shape& s) { take(s.outer, s.inner, s.groups, s.size); }
+  void take(Iterates& i) { take(i.T, i.groups, i.n, i.M, i.P); }
+  void take(SampleSide& s) { take(s.shape, s.iterates, s.Xc, s.tau, s.weight); }
+  void take(Tangent& c) { take(c.iterates, c.S, c.dP); }
+  void take(SampleBackward& c) { take(c.side, c.dy, c.dx, c.dweight, c.dbias); }
+  void take(SampleForward& c) {
+    take(c.side, c.x, c.y, c.bias, c.shift, c.delta, c.running_mean, c.running_matrix, c.eps, c.momentum);
+  }
+  void take(Moments& c) { take(c.shape, c.x, c.y, c.shift, c.sums), require_narrow(c.shape); }
+  void take(Apply& c) {
+    take(c.shape, c.out, c.x, c.x_matrix, c.y, c.y_matrix, c.shift, c.x_scale, c.offset),
+        require_narrow(c.shape);
+  }
+
+  static void require_narrow(const Shape& shape) {
+    if (PyErr_Occurred() || (shape.groups > 0 && shape.size > 0 && shape.size <= kWidestGroup)) return;
+    PyErr_Format(PyExc_ValueError, "whiten: the streaming kernels take groups of 1 to %d channels",
+                 kWidestGroup);
+  }
+
+  PyObject* tuple_;
+  Py_ssize_t next_ = 0;
+};
+
+template <class Call, void (*Kernels::*kKernel)(const Call&, int)>
+PyObject* run(PyObject*, PyObject* arguments) {
+  const char* name;
+  int threads;
+  PyObject* fields;
+  Call call = {};
+  if (!PyArg_ParseTuple(arguments, "siO!", &name, &threads, &PyTuple_Type, &fields)) return nullptr;
+  if (!Fields(fields).parse(call)) return nullptr;
   for (const InstructionSet& set : kSupported) {
     if (std::strcmp(set.name, name) != 0) continue;
     bool has_memory = true;
     PyThreadState* const state = PyEval_SaveThread();
     try {
-      (set.kernels->*kernel)(call, threads);
+      (set.kernels->*kKernel)(call, threads);
     } catch (const std::bad_alloc&) {
       has_memory = false;
     }
@@ -69,44 +116,6 @@ PyObject* run(const char* name, void (*Kernels::*kernel)(const Call&, int), cons
     return has_memory ? Py_NewRef(Py_None) : PyErr_NoMemory();
   }
   return PyErr_Format(PyExc_ValueError, "whiten: this processor has no kernels for %s", name);
-}
-
-PyObject* moments(PyObject*, PyObject* arguments) {
-  const char* name;
-  int threads;
-  Moments call;
-  if (!PyArg_ParseTuple(arguments, "siO&O&O&O&O&", &name, &threads, to_shape, &call.shape, to_array, &call.x,
-                        to_array, &call.y, to_address, &call.shift, to_address, &call.sums)) {
-    return nullptr;
-  }
-  return run(name, &Kernels::moments, call, threads);
-}
-
-PyObject* apply(PyObject*, PyObject* arguments) {
-  const char* name;
-  int threads;
-  Apply call;
-  if (!PyArg_ParseTuple(arguments, "siO&O&O&O&O&O&O&O&O&", &name, &threads, to_shape, &call.shape, to_array,
-                        &call.out, to_array, &call.x, to_array, &call.x_matrix, to_array, &call.y, to_array,
-                        &call.y_matrix, to_address, &call.shift, to_address, &call.x_scale, to_address,
-                        &call.offset)) {
-    return nullptr;
-  }
-  return run(name, &Kernels::apply, call, threads);
-}
-
-PyObject* products(PyObject*, PyObject* arguments) {
-  const char* name;
-  int threads, symmetric;
-  Products call = {};
-  if (!PyArg_ParseTuple(arguments, "si(llll)ffpO&O&O&|O&O&", &name, &threads, &call.groups, &call.rows,
-                        &call.columns, &call.depth, &call.beta, &call.alpha, &symmetric, to_array,
-                        &call.total, to_array, &call.a[0], to_array, &call.b[0], to_array, &call.a[1],
-                        to_array, &call.b[1])) {
-    return nullptr;
-  }
-  call.symmetric = symmetric;
-  return run(name, &Kernels::products, call, threads);
 }
 
 PyObject* supported(PyObject*, PyObject*) {
@@ -117,12 +126,17 @@ PyObject* supported(PyObject*, PyObject*) {
   return names;
 }
 
+constexpr char kDoc[] = "Takes an instruction set, the threads, and a tuple of the fields in kernels.h.";
+
 PyMethodDef methods[] = {
     {"supported", supported, METH_NOARGS,
      "The instruction sets that this processor can run, narrowest first."},
-    {"moments", moments, METH_VARARGS, "Takes an instruction set, the threads, and Moments of kernels.h."},
-    {"apply", apply, METH_VARARGS, "Takes an instruction set, the threads, and Apply of kernels.h."},
-    {"products", products, METH_VARARGS, "Takes an instruction set, the threads, and Products of kernels.h."},
+    {"moments", run<Moments, &Kernels::moments>, METH_VARARGS, kDoc},
+    {"apply", run<Apply, &Kernels::apply>, METH_VARARGS, kDoc},
+    {"iterate", run<Iterates, &Kernels::iterate>, METH_VARARGS, kDoc},
+    {"tangent", run<Tangent, &Kernels::tangent>, METH_VARARGS, kDoc},
+    {"sample_forward", run<SampleForward, &Kernels::sample_forward>, METH_VARARGS, kDoc},
+    {"sample_backward", run<SampleBackward, &Kernels::sample_backward>, METH_VARARGS, kDoc},
     {},
 };
 

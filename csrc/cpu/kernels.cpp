@@ -1,7 +1,8 @@
 // The kernels for vectors of WHITEN_LANES floats. The compiler's flags choose the instruction set.
 #include "kernels.h"
 
-#include "products.h"
+#include "newton_schulz.h"
+#include "sample_side.h"
 #include "streaming.h"
 
 #define WHITEN_JOIN(name, lanes) name##lanes
@@ -9,6 +10,7 @@
 
 namespace whiten::cpu {
 
-const Kernels WHITEN_TABLE(WHITEN_LANES) = {moments, apply, products};
+const Kernels WHITEN_TABLE(WHITEN_LANES) = {moments, apply,          iterate,
+                                            tangent, sample_forward, sample_backward};
 
 }  // namespace whiten::cpu

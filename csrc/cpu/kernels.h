@@ -5,7 +5,7 @@
 
 namespace whiten::cpu {
 
-constexpr int kWidestGroup = 128;  // for `moments` and `apply`; wider ones are ordinary matrix products
+constexpr int kWidestGroup = 128;  // for `moments` and `apply`; BLAS serves wider ones as well
 
 // Three strides, in floats: (outer, channels, inner) of an activation, or (groups, rows, columns) of a batch
 // of matrices. An absent one has no data.
@@ -37,19 +37,50 @@ struct Apply {
   const float *shift, *x_scale, *offset;  // one for each channel; x_scale may be null
 };
 
-// total ← β total + α (a[0] b[0] + a[1] b[1]). The second pair may be absent. Rows of `total` are contiguous.
-struct Products {
-  int64_t groups, rows, columns, depth;
-  float beta, alpha;
-  bool symmetric;  // the sum of products is, so only one triangle of it is computed
-  Array total, a[2], b[2];
+// M[k] = Mₖ and P[k] = Pₖ₊₁. Both are contiguous, (max(T, 1), groups, n, n), and so are the matrices below.
+struct Iterates {
+  int T;
+  int64_t groups, n;
+  float *M, *P;
+};
+
+// dP = Ṗ_T for Ṁ₀ = S.
+struct Tangent {
+  Iterates iterates;
+  float *S, *dP;
+};
+
+// IterNorm on m × m matrices: what its two directions share. Vectors have one number for each channel.
+struct SampleSide {
+  Shape shape;
+  Iterates iterates;
+  float *Xc, *tau;      // (groups, m, size) and (groups)
+  const float* weight;  // may be null
+};
+
+struct SampleForward {
+  SampleSide side;
+  Array x, y;
+  const float* bias;  // may be null
+  float *shift, *delta;
+  float *running_mean, *running_matrix;  // both may be null
+  float eps, momentum;
+};
+
+struct SampleBackward {
+  SampleSide side;
+  Array dy, dx;  // dx may be absent
+  float *dweight, *dbias;
 };
 
 // Each gives the same bits whenever it is given the same number of threads.
 struct Kernels {
   void (*moments)(const Moments&, int threads);
   void (*apply)(const Apply&, int threads);
-  void (*products)(const Products&, int threads);
+  void (*iterate)(const Iterates&, int threads);  // fills them from M[0]
+  void (*tangent)(const Tangent&, int threads);
+  void (*sample_forward)(const SampleForward&, int threads);
+  void (*sample_backward)(const SampleBackward&, int threads);
 };
 
 // By the number of floats in a vector.

@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "panels.h"
+#include "activations.h"
 
 namespace whiten::cpu {
 namespace {
@@ -22,17 +22,6 @@ class ChunkPanel : public Panel<kChunk, kWidestGroup + kTileColumns> {
   }
 };
 using MatrixPanel = Panel<kWidestGroup, kWidestGroup>;  // the matrices of a band, one below the other
-
-// Some samples of a band of whole groups.
-struct Region {
-  int64_t first_sample, end_sample, first_channel;
-  int channels;
-
-  int samples() const { return end_sample - first_sample; }
-  Region chunk(int64_t first) const {
-    return {first, std::min(first + kChunk, end_sample), first_channel, channels};
-  }
-};
 
 // Cuts an activation into bands of channels and splits of samples: one item of work for each pair.
 class Partition {
@@ -59,34 +48,6 @@ class Partition {
   Shape shape_;
   int64_t band_, bands_, split_;
 };
-
-// Calls visit(samples × channels, row in the chunk, samples) for each part of a chunk that two strides
-// describe.
-template <class Visit>
-void for_each_run(const Array& array, int64_t inner, const Region& chunk, const Visit& visit) {
-  const auto [outer_stride, channel_stride, inner_stride] = array.strides;
-  float* const band = array.data + chunk.first_channel * channel_stride;
-  if (inner == 1) {
-    return visit(Matrix{band + chunk.first_sample * outer_stride, outer_stride, channel_stride}, 0,
-                 chunk.samples());
-  }
-  int64_t image = chunk.first_sample / inner, pixel = chunk.first_sample % inner;
-  for (int row = 0, rows; row < chunk.samples(); row += rows, ++image, pixel = 0) {
-    rows = std::min<int64_t>(inner - pixel, chunk.samples() - row);
-    visit(Matrix{band + image * outer_stride + pixel * inner_stride, inner_stride, channel_stride}, row,
-          rows);
-  }
-}
-
-void read(Matrix panel, const Array& array, int64_t inner, const Region& chunk) {
-  for_each_run(array, inner, chunk,
-               [&](Matrix run, int row, int rows) { copy(panel.from(row, 0), run, rows, chunk.channels); });
-}
-
-void write(const Array& array, Matrix panel, int64_t inner, const Region& chunk) {
-  for_each_run(array, inner, chunk,
-               [&](Matrix run, int row, int rows) { copy(run, panel.from(row, 0), rows, chunk.channels); });
-}
 
 // Asks for a chunk a few cache lines at a time, between tiles. The hardware cannot foresee so many short
 // rows.
@@ -130,19 +91,10 @@ class Prefetcher {
   int count_ = 0, next_ = 0, rows_per_tile_ = 0;
 };
 
-// One number for each channel of a band, and zeros up to a whole vector.
-struct Row {
-  alignas(64) float values[kWidestGroup] = {};
-
-  Row(const float* channels, const Region& region) {
-    if (channels) std::copy_n(channels + region.first_channel, region.channels, values);
-  }
-};
-
 // Adds up the panel's samples in the precision of Sum, after subtracting `shift` from them in place.
 template <class Sum, bool kShifts>
 void add_samples(double* sums, Matrix panel, const Region& chunk, const float* shift) {
-  constexpr int kStrip = 2 * kLine;  // enough sums at once that none waits for its last addition
+  constexpr int kTwoLines = 2 * kLine;  // enough sums at once that none waits for its last addition
   const int samples = chunk.samples();
   const auto add_strip = [&](int j, auto width) {
     Sum strip[width] = {};
@@ -156,8 +108,8 @@ void add_samples(double* sums, Matrix panel, const Region& chunk, const float* s
     for (int k = 0; k < width; ++k) sums[j + k] += strip[k];
   };
   int j = 0;
-  for (; j + kLine < chunk.channels; j += kStrip) add_strip(j, std::integral_constant<int, kStrip>());
-  if (j < chunk.channels) add_strip(j, std::integral_constant<int, kLine>());
+  for (; j + kLine < chunk.channels; j += kTwoLines) add_strip(j, Constant<kTwoLines>());
+  if (j < chunk.channels) add_strip(j, Constant<kLine>());
 }
 
 // Adds the moments of a region to `totals`, which is laid out as `call.sums` is.
@@ -173,7 +125,7 @@ void region_moments(const Moments& call, const Region& region, double* totals) {
     const int64_t end = std::min<int64_t>(start + kChunksInFloat * kChunk, region.end_sample);
     double x_sums[kWidestGroup] = {}, y_sums[kWidestGroup] = {};
     for (int64_t first = start; first < end; first += kChunk) {
-      const Region chunk = region.chunk(first), next = region.chunk(first + kChunk);
+      const Region chunk = region.part(first, kChunk), next = region.part(first + kChunk, kChunk);
       read(x, call.x, inner, chunk);
       if (symmetric) {
         add_samples<float, true>(x_sums, x, chunk, shift.values);
@@ -253,7 +205,7 @@ void region_apply(const Apply& call, const Region& region) {
   const bool multiplies_x = call.x_matrix.data, multiplies_y = call.y_matrix.data;
 
   for (int64_t first = region.first_sample; first < region.end_sample; first += kChunk) {
-    const Region chunk = region.chunk(first), next = region.chunk(first + kChunk);
+    const Region chunk = region.part(first, kChunk), next = region.part(first + kChunk, kChunk);
     if (call.x.data) {
       read(x, call.x, inner, chunk);
       for_each_vector(chunk, x.row, [&](int64_t at, int j) {

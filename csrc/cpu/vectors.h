@@ -14,6 +14,9 @@ constexpr int kSquare = kLanes < 8 ? kLanes : 8;  // the side of a transposition
 typedef float Vector __attribute__((vector_size(4 * kLanes)));
 typedef float SquareRow __attribute__((vector_size(4 * kSquare)));
 
+template <int kValue>
+using Constant = std::integral_constant<int, kValue>;
+
 template <class V = Vector>
 inline V load(const float* from) {
   V value;

@@ -10,6 +10,9 @@ from .state import State
 
 _CPU_BLOCK = 1 << 19  # elements
 _ACCELERATOR_BLOCK = 1 << 25  # here launches cost more than cache misses
+# For narrow groups MKL adds each term straight to the total, which costs 5e-3 at a million samples. They are
+# summed in short runs instead.
+_NARROW, _RUN = 16, 256
 
 
 class Blocks:
@@ -71,7 +74,13 @@ class Blocks:
     def accumulate(self, total: Tensor, a: Tensor, b: Tensor, scale: float = 1.0) -> None:
         """total += scale · aᵀ b."""
         a, b = self._matrices(a), self._matrices(b)
-        total[: len(a)].baddbmm_(a.mT, b, alpha=scale)
+        if self._size >= _NARROW or not total.is_cpu:
+            total[: len(a)].baddbmm_(a.mT, b, alpha=scale)
+            return
+        runs = a.shape[1] // _RUN
+        a_runs, b_runs = (m[:, : runs * _RUN].unflatten(1, (runs, _RUN)) for m in (a, b))
+        products = (a_runs.mT @ b_runs).sum(1) + a[:, runs * _RUN :].mT @ b[:, runs * _RUN :]
+        total[: len(a)].add_(products, alpha=scale)
 
     def multiply(self, total: Tensor, block: Tensor, matrices: Tensor) -> None:
         """total += block · matrices."""

@@ -2,8 +2,6 @@
 
 from torch import Tensor
 
-from .. import _native
-
 # One number for each group: (G, 1, 1), or a float for a CPU's single group, since every tensor operation
 # costs microseconds however small it is, and the recurrence would take a hundred of them.
 Scalars = Tensor | float
@@ -35,9 +33,6 @@ def inner_product(a: Tensor, b: Tensor) -> Scalars:
 
 def add_symmetric(total: Tensor, beta: float, alpha: float, *products: tuple[Tensor, Tensor]) -> Tensor:
     """total ← β total + α Σ a b, known to be symmetric. A CPU computes the upper panels and mirrors them."""
-    if _native.takes(total, *products[0], *products[-1]):
-        _native.add_products(total, beta, alpha, products, symmetric=True)
-        return total
     n = total.shape[-1]
     if not (total.is_cpu and len(total) == 1 and n >= 2 * _PANEL):
         for number, (a, b) in enumerate(products):

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .. import _native
 from .matrices import Scalars, add_scaled, add_symmetric, add_to_diagonal
 
 
@@ -11,6 +12,9 @@ def iterate(M: Tensor, P: Tensor, T: int, e: Scalars | None = None) -> tuple[Sca
 
     Given e, it also returns p_T and U_T, for which P_T = p_T I + (A − eI) U_T.
     """
+    if e is None and _native.takes(M, P):
+        _native.iterate(M, P, T)
+        return None
     ms, ps = M.unbind(), P.unbind()
     difference = None if e is None else _DividedDifference(e, ms[0], T)
     Q = torch.empty_like(ms[0])
@@ -54,6 +58,8 @@ class _DividedDifference:
 
 def tangent(M: Tensor, P: Tensor, T: int, S: Tensor) -> Tensor:
     """Ṗ_T for Ṁ₀ = S."""
+    if _native.takes(M, P, S):
+        return _native.tangent(M, P, T, S)
     ms, ps = M.unbind(), P.unbind()
     dM, dP = S, S * (-0.5 if T else 0.0)
     for k in range(T - 1):

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .. import _native
 from .._problem import Buffers, Gradients, Needs, Rates
 from . import iter_norm, newton_schulz
 from .matrices import Scalars, add_symmetric, add_to_diagonal
@@ -13,8 +14,12 @@ def forward(
     state: State, x: Tensor, weight: Tensor | None, bias: Tensor | None, buffers: Buffers, rates: Rates
 ) -> Tensor:
     m = state.problem.samples
-    shift, delta, Xc = state["shift"], state["delta"], state["K"]
     state["count"].fill_(m)
+    if _native.takes(state.flat) and _native.takes(single := x.float()):
+        return _native.sample_forward(state.problem, single, weight, bias, state.flat, buffers, rates).to(
+            x.dtype
+        )
+    shift, delta, Xc = state["shift"], state["delta"], state["K"]
     samples = _by_group(state, x)
     shift.copy_(samples[:, 0, 0])
     torch.sub(samples, shift[:, None, None], out=Xc.view(samples.shape))
@@ -37,13 +42,20 @@ def _update_running_matrix(
     """Blends in W = (p I + Zᵀ U Z/m)/√τ, where Z = Xc/√τ and `scale` is 1/√τ."""
     V = torch.bmm(U.mul_(scale / Z.shape[1]), Z)
     if finite.is_cpu and finite.all() and running.dtype == Z.dtype:  # W is large, and need not exist
-        add_to_diagonal(add_symmetric(running, 1 - momentum, momentum, (Z.mT, V)), momentum * p * scale)
+        add_to_diagonal(running.baddbmm_(Z.mT, V, beta=1 - momentum, alpha=momentum), momentum * p * scale)
     else:
         update_running(running, add_to_diagonal(torch.bmm(Z.mT, V), p * scale), finite, momentum)
 
 
 def backward(state: State, dy: Tensor, x: Tensor, weight: Tensor | None, needs: Needs) -> Gradients:
     needs_dx, needs_dweight, needs_dbias = needs
+    if _native.takes(state.flat) and _native.takes(single := dy.float()):
+        dx, dweight, dbias = _native.sample_backward(state.problem, single, weight, state.flat, needs_dx)
+        return (
+            None if dx is None else dx.to(x.dtype),
+            dweight if needs_dweight else None,
+            dbias if needs_dbias else None,
+        )
     Xc = state["K"]
     gradient = _by_group(state, dy).to(Xc.dtype).flatten(1, 2)
     dy_sum = gradient.sum(1, keepdim=True)
