@@ -48,7 +48,7 @@ def _plan_cpu(sources: list[Path], folder: Path, library: Path) -> list[_Step]:
     compiler = [*cpu.compiler(), "-std=c++17", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-fopenmp"]
     steps = [_compile([*compiler, "-O2", f"-I{host.python_headers()}"], bindings, folder / "bindings.o")]
     for lanes, flags in cpu.INSTRUCTION_SETS[platform.machine()].items():
-        command = [*compiler, "-O3", "-ffp-contract=fast", *flags, f"-DWHITEN_LANES={lanes}"]
+        command = [*compiler, "-O2", "-ffp-contract=fast", *flags, f"-DWHITEN_LANES={lanes}"]
         steps.append(_compile(command, kernels, folder / f"kernels{lanes}.o"))
     objects = [step.output for step in steps]
     return [*steps, _Step([*compiler, "-shared", *map(str, objects), "-o", str(library)], objects, library)]

@@ -35,7 +35,7 @@ def build(sanitized=False):
 
 @functools.cache
 def compiled(width, sanitized=False):
-    """Stands in for `_native.choice()`. If sanitized, it needs a process started in `compiler.environment`."""
+    """Stands in for `_native.choice()`. A sanitized one needs a process in `compiler.environment`."""
     if sys.platform != "linux" or not SOURCE.is_dir():
         pytest.skip("needs Linux and the source tree")
     spec = importlib.util.spec_from_file_location("_cpu", build(sanitized))

@@ -1,4 +1,4 @@
-"""The build's decisions, with a stand-in for nvcc. `.ci/installs` runs the real thing, route by route."""
+"""The build's decisions, with stand-in compilers. `.ci/installs` runs the real thing, route by route."""
 
 import importlib
 import os
@@ -29,9 +29,10 @@ WRITE_THE_OUTPUT = 'while [ "$1" != -o ]; do shift; done; touch "$2"'
 
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch, tmp_path):
-    for name in ("WHITEN_NO_CUDA", "TORCH_CUDA_ARCH_LIST", "CUDA_PATH"):
+    for name in ("WHITEN_NO_CUDA", "WHITEN_NO_CPU_EXTENSION", "TORCH_CUDA_ARCH_LIST", "CUDA_PATH"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "toolkit"))
+    monkeypatch.setenv("CXX", str(fake_toolkit(tmp_path / "host")))
 
 
 @pytest.fixture
@@ -129,20 +130,46 @@ def build_wheel(tmp_path, **environment):
         return result.stdout, set(wheel.namelist())
 
 
+def extensions(files):
+    return {file.split(".")[0] for file in files if file.endswith(".so")}
+
+
 def test_the_wheel_holds_the_whole_package_and_nothing_else(tmp_path):
     fake_toolkit(tmp_path / "toolkit")
     log, files = build_wheel(tmp_path)
     assert files, log
     modules = {path.relative_to(ROOT).as_posix() for path in (ROOT / "whiten").rglob("*.py")}
     assert modules | {"whiten/py.typed"} <= files
-    assert any(file.startswith("whiten/_C.") and file.endswith(".so") for file in files)
+    assert extensions(files) == {"whiten/_C", "whiten/_cpu"}
     assert {file.split("/")[0] for file in files if ".dist-info/" not in file} == {"whiten"}
 
 
-def test_opting_out_builds_a_wheel_without_the_extension_and_says_so(tmp_path):
-    log, files = build_wheel(tmp_path, WHITEN_NO_CUDA="1")
-    assert "leaving out the CUDA extension: WHITEN_NO_CUDA=1" in log
-    assert files and not any(file.endswith(".so") for file in files)
+@pytest.mark.parametrize(
+    ("environment", "message", "expected"),
+    [
+        ({}, "leaving out the CUDA extension: WHITEN_NO_CUDA=1", {"whiten/_cpu"}),
+        ({"WHITEN_NO_CPU_EXTENSION": "1"}, "leaving out the CPU extension: WHITEN_NO_CPU_EXTENSION=1", set()),
+        ({"CXX": "absent++"}, "leaving out the CPU extension: found no C++ compiler named absent++", set()),
+    ],
+)
+def test_without_cuda_the_wheel_needs_no_compiler_and_says_what_it_lacks(
+    tmp_path, environment, message, expected
+):
+    log, files = build_wheel(tmp_path, WHITEN_NO_CUDA="1", **environment)
+    assert message in log
+    assert files and extensions(files) == expected
+
+
+@pytest.mark.parametrize(("fact", "value"), [("system", "Darwin"), ("machine", "riscv64")])
+def test_the_cpu_extension_is_left_out_where_it_has_no_kernels(backend, monkeypatch, fact, value):
+    monkeypatch.setattr(platform, fact, lambda: value)
+    assert value in importlib.import_module("buildtools.cpu").reason_to_skip()
+
+
+def test_a_compile_error_in_the_cpu_extension_fails_the_build_too(tmp_path):
+    broken = fake_toolkit(tmp_path / "broken", compile="echo 'error: expected a semicolon' >&2; exit 2")
+    log, files = build_wheel(tmp_path, WHITEN_NO_CUDA="1", CXX=str(broken))
+    assert files is None and "expected a semicolon" in log and "WHITEN_NO_CPU_EXTENSION=1" in log
 
 
 def test_a_compile_error_fails_the_build_and_is_shown(tmp_path):

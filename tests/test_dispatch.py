@@ -1,5 +1,6 @@
 """Which path is taken, what is said about it, and `whiten check`."""
 
+import re
 import subprocess
 import sys
 import warnings
@@ -11,7 +12,7 @@ import torch
 from cases import features
 
 import whiten
-from whiten import _cli, _dispatch
+from whiten import _cli, _dispatch, _native
 from whiten._portable import newton_schulz
 from whiten._problem import Settings
 
@@ -81,6 +82,29 @@ def test_a_tensor_beyond_the_kernels_is_told_why(gpu, shape, weight_dtype, messa
         assert not _dispatch.uses_kernels(x, weight, Settings("iter_norm", 1, 1))
 
 
+@pytest.mark.parametrize(
+    ("supported", "capability", "description"),
+    [
+        (["AVX2"], "AVX2", "native .*AVX2"),
+        (["AVX2", "AVX-512"], "AVX512", "native .*AVX-512"),
+        (["AVX2", "AVX-512"], "AVX2", "native .*AVX2"),
+        (["NEON"], "DEFAULT", "native .*NEON"),
+        (["AVX2"], "DEFAULT", "portable .*ATEN_CPU_CAPABILITY"),
+        ([], "DEFAULT", "portable .*needs AVX2"),
+        (None, "AVX2", "portable .*cannot be imported.*pip install"),
+    ],
+)
+def test_the_cpu_is_told_which_path_it_takes_and_why(supported, capability, description):
+    extension = None if supported is None else SimpleNamespace(supported=lambda: supported)
+    with (
+        mock.patch.dict(sys.modules, {"whiten._cpu": extension}),
+        mock.patch("torch.backends.cpu.get_cpu_capability", return_value=capability),
+        mock.patch.object(_native, "choice", _native.choice.__wrapped__),
+    ):
+        assert re.match(description, _dispatch.describe("cpu"))
+        assert _dispatch.describe("cpu", torch.float64).startswith("portable")
+
+
 def test_the_cpu_needs_neither_triton_nor_a_warning(tmp_path):
     script = (
         "import sys; sys.modules['triton'] = None; import warnings, torch, whiten;"
@@ -110,7 +134,11 @@ def test_check_passes_and_names_the_path(capsys):
         warnings.simplefilter("error", RuntimeWarning)
         assert _cli.main(["check"]) == 0
     output = capsys.readouterr().out
-    assert f"torch {torch.__version__}" in output and "portable" in output and "MISMATCH" not in output
+    assert (
+        f"torch {torch.__version__}" in output
+        and _dispatch.describe("cpu") in output
+        and "MISMATCH" not in output
+    )
 
 
 @pytest.mark.parametrize(

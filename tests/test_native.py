@@ -1,4 +1,4 @@
-"""The CPU extension's kernels at every vector width. The other suites reach them through the `native` path."""
+"""The CPU kernels at every vector width. The other suites reach them through the `native` path."""
 
 import os
 import subprocess

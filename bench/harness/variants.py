@@ -18,7 +18,7 @@ OURS = ("iternorm", "swbn", "zca")
 PUBLISHED = {"iternorm": "published-iternorm", "swbn": "published-swbn"}
 
 _MODES = {
-    "batchnorm": ("graph",),
+    "batchnorm": ("graph", "x10"),
     "iternorm": ("graph", "x10"),
     "published-iternorm": ("compiled", "graph", "compiled-graph"),
     "swbn": ("graph", "x10"),

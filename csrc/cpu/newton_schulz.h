@@ -87,7 +87,7 @@ void chain_tangent(const Chain& chain, Matrix dP, Matrix S, Stack scratch) {
   for (int k = 0; k + 1 < T; ++k) {
     // With F = Ṁ M: Q̇ = F + Fᵀ, and Q̇ M + Q Ṁ = F M + M Q̇, which needs no Q.
     evaluate(F, {1, {{dM, M[k]}}}, square);
-    evaluate(dQ, {0, {}, {{1, F}, {1, F.transposed()}}}, square);
+    add_transpose(dQ, F, square);
     evaluate_symmetric(next_dM, {0.25f, {{F, M[k]}, {M[k], dQ}}, {{2.25f, dM}, {-1.5f, dQ}}}, square);
     dM = next_dM;
     evaluate_symmetric(next_dP, {-0.5f, {{dP, M[k + 1]}, {P[k], dM}}, {{1.5f, dP}}}, square);

@@ -118,6 +118,45 @@ __attribute__((noinline)) void multiply_tile(float* c, int64_t c_row, const Matr
   }
 }
 
+// Asks for the next operands a few cache lines at a time, between tiles. The hardware cannot foresee short
+// rows.
+class Prefetcher {
+ public:
+  void add(Matrix matrix, int rows, int columns) {
+    if (count_ == kCapacity) return;
+    if (matrix.column == 1) {
+      runs_[count_++] = {matrix.data, matrix.row, rows, columns};
+    } else if (matrix.row == 1) {
+      runs_[count_++] = {matrix.data, matrix.column, columns, rows};
+    }
+  }
+
+  void spread_over(int tiles) {
+    int rows = 0;
+    for (int i = 0; i < count_; ++i) rows += runs_[i].rows;
+    rows_per_tile_ = ceil_div(rows, std::max(tiles, 1));
+  }
+
+  void operator()() {
+    for (int done = 0; done < rows_per_tile_ && next_ < count_; ++done) {
+      Rows& run = runs_[next_];
+      for (int j = 0; j < run.length; j += kLine) __builtin_prefetch(run.data + j, 0, 2);
+      run.data += run.stride;
+      if (--run.rows == 0) ++next_;
+    }
+  }
+
+ private:
+  struct Rows {
+    const float* data;
+    int64_t stride;
+    int rows, length;
+  };
+  static constexpr int kCapacity = 12;
+  Rows runs_[kCapacity];
+  int count_ = 0, next_ = 0, rows_per_tile_ = 0;
+};
+
 struct Extent {
   int rows, columns, depth;
   bool upper = false;  // skips the tiles that lie wholly below the diagonal
@@ -126,8 +165,7 @@ struct Extent {
 };
 
 // c = a b, or c += a b, where b and c are panels. It reads b and writes c up to a whole number of tiles.
-template <class AfterTile>
-void multiply(Matrix c, Matrix a, Matrix b, Extent extent, bool adds, AfterTile&& after_tile) {
+void multiply(Matrix c, Matrix a, Matrix b, Extent extent, bool adds, Prefetcher& prefetch) {
   static constexpr decltype(&multiply_tile<1>) kTiles[kTileRows] = {multiply_tile<1>, multiply_tile<2>,
                                                                     multiply_tile<3>, multiply_tile<4>,
                                                                     multiply_tile<5>, multiply_tile<6>};
@@ -138,7 +176,7 @@ void multiply(Matrix c, Matrix a, Matrix b, Extent extent, bool adds, AfterTile&
     const Matrix strip = a.from(i, 0);
     for (int j = extent.upper ? i / kTileColumns * kTileColumns : 0; j < extent.columns; j += kTileColumns) {
       kTiles[rows - 1](c.data + i * c.row + j, c.row, strip, b.data + j, b.row, extent.depth, adds);
-      after_tile();
+      prefetch();
     }
   }
 }

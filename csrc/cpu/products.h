@@ -2,6 +2,7 @@
 #pragma once
 
 #include <new>
+#include <tuple>
 
 #include "panels.h"
 
@@ -68,23 +69,39 @@ using BlockPanel = Panel<kLargestBlock, kLargestBlock>;
 struct Block {
   int64_t top, left;
   int rows, columns;
+
+  Block mirrored() const { return {left, top, columns, rows}; }
 };
 
-void multiply_block(Matrix total, const Sum& sum, const Block& block, int64_t whole_depth, bool upper) {
+// What is known of a sum. Where the products are symmetric, only one triangle of them is computed.
+enum class Symmetric { kNothing, kProducts, kWhole };
+
+// A block of the products, in passes of a panel's depth. `last` is what to fetch during the last of them.
+void multiply_block(Matrix total, const Sum& sum, const Block& block, int64_t depth, bool upper,
+                    Prefetcher& last) {
   BlockPanel a_panel(kLargestBlock), b_panel(block.columns);
-  if (block.columns % kTileColumns) b_panel.zero(std::min<int64_t>(kLargestBlock, whole_depth));
-  bool adds = false;
-  for (const Pair& pair : sum.products) {
-    for (int64_t k = 0; pair.a.data && k < whole_depth; k += kLargestBlock, adds = true) {
-      const int depth = std::min<int64_t>(kLargestBlock, whole_depth - k);
-      Matrix a = pair.a.from(block.top, k);
-      if (a.column != 1) {
-        copy(a_panel, a, block.rows, depth);
-        a = a_panel;
-      }
-      copy(b_panel, pair.b.from(k, block.left), depth, block.columns);
-      multiply(total, a, b_panel, {block.rows, block.columns, depth, upper}, adds, [] {});
+  if (block.columns % kTileColumns) b_panel.zero(std::min<int64_t>(kLargestBlock, depth));
+  const int64_t each = ceil_div(depth, kLargestBlock), passes = sum.products[1].a.data ? 2 * each : each;
+  const auto operands = [&](int64_t pass) {
+    const Pair& pair = sum.products[pass / each];
+    const int64_t k = pass % each * kLargestBlock;
+    return std::tuple{pair.a.from(block.top, k), pair.b.from(k, block.left),
+                      static_cast<int>(std::min<int64_t>(kLargestBlock, depth - k))};
+  };
+  for (int64_t pass = 0; pass < passes; ++pass) {
+    const auto [a, b, steps] = operands(pass);
+    if (a.column != 1) copy(a_panel, a, block.rows, steps);
+    copy(b_panel, b, steps, block.columns);
+    Prefetcher next;
+    if (pass + 1 < passes) {
+      const auto [next_a, next_b, next_steps] = operands(pass + 1);
+      next.add(next_b, next_steps, block.columns);
+      next.add(next_a, block.rows, next_steps);
     }
+    Prefetcher& prefetch = pass + 1 < passes ? next : last;
+    const Extent extent{block.rows, block.columns, steps, upper};
+    prefetch.spread_over(extent.tiles());
+    multiply(total, a.column == 1 ? a : a_panel, b_panel, extent, pass > 0, prefetch);
   }
 }
 
@@ -101,18 +118,11 @@ void mirror_upper_triangle(Matrix matrix, int n) {
 // Writes a block of the sum, given that block of its products. `out` may be an addend.
 void write_block(Matrix out, const Sum& sum, const Block& block, Matrix products) {
   const int columns = block.columns;
-  BlockPanel transposed(columns);
   Scaled terms[3];
   int count = 0;
-  if (sum.products[0].a.data) terms[count++] = {sum.alpha, products};
+  if (products.data) terms[count++] = {sum.alpha, products};
   for (const Scaled& addend : sum.addends) {
-    if (!addend.matrix.data) break;
-    Matrix matrix = addend.matrix.from(block.top, block.left);
-    if (matrix.column != 1) {  // as only one of them may be
-      copy(transposed, matrix, block.rows, columns);
-      matrix = transposed;
-    }
-    terms[count++] = {addend.scale, matrix};
+    if (addend.matrix.data) terms[count++] = {addend.scale, addend.matrix.from(block.top, block.left)};
   }
   for (int i = 0; i < block.rows; ++i) {
     float* const row = out.at(block.top + i, block.left);
@@ -129,45 +139,78 @@ void write_block(Matrix out, const Sum& sum, const Block& block, Matrix products
       }
     };
     count == 1 ? add(Constant<1>()) : count == 2 ? add(Constant<2>()) : add(Constant<3>());
-    if (block.top == block.left) row[i] += sum.diagonal;
+    if (const int64_t j = block.top + i - block.left; 0 <= j && j < columns) row[j] += sum.diagonal;
   }
 }
 
-// out = sum, of three terms at most, the products counting as one. `out` has contiguous rows, and is no
-// factor. The order of each element's sum does not depend on the blocks, so neither does the result on the
-// threads.
-void evaluate(Matrix out, const Sum& sum, Job job, bool symmetric = false) {
-  const int64_t elements = job.rows * job.columns;
-  const bool shared =
-      sum.products[0].a.data ? elements * job.depth > kParallelProducts : elements > kParallelElements;
-  const int threads = shared ? job.threads : 1;
+void evaluate_block(Matrix out, const Sum& sum, const Block& block, int64_t depth, Symmetric symmetric) {
+  const bool on_diagonal = symmetric != Symmetric::kNothing && block.top == block.left;
+  const bool mirrors = symmetric != Symmetric::kNothing && block.top < block.left;
+  const Block mirror = block.mirrored();
+  Prefetcher prefetch;
+  prefetch.add(out.from(block.top, block.left), block.rows, block.columns);
+  if (mirrors) prefetch.add(out.from(mirror.top, mirror.left), mirror.rows, mirror.columns);
+  for (const auto& [scale, addend] : sum.addends) {
+    if (addend.data && addend.data != out.data)
+      prefetch.add(addend.from(block.top, block.left), block.rows, block.columns);
+  }
+
+  BlockPanel products(block.columns);
+  multiply_block(products, sum, block, depth, on_diagonal, prefetch);
+  if (on_diagonal) mirror_upper_triangle(products, block.rows);
+  write_block(out, sum, block, products);
+  if (mirrors && symmetric == Symmetric::kWhole) {
+    copy(out.transposed().from(block.top, block.left), out.from(block.top, block.left), block.rows,
+         block.columns);
+  } else if (mirrors) {
+    BlockPanel transposed(mirror.columns);
+    copy(transposed, products.transposed(), mirror.rows, mirror.columns);
+    write_block(out, sum, mirror, transposed);
+  }
+}
+
+inline int up_to(int64_t end, int64_t start, int most) { return std::min<int64_t>(most, end - start); }
+
+// Calls work(block) for blocks of whole rows.
+template <class Work>
+void for_each_band(Job job, const Work& work) {
+  const int threads = job.rows * job.columns > kParallelElements ? job.threads : 1;
+  for_each_item(ceil_div(job.rows, kSmallestBlock), threads, [&](int64_t band) {
+    const int64_t top = band * kSmallestBlock;
+    work(Block{top, 0, up_to(job.rows, top, kSmallestBlock), static_cast<int>(job.columns)});
+  });
+}
+
+// out = sum, of three terms at most, the products counting as one. `out` and the addends have contiguous
+// rows, and `out` is no factor. The order of an element's sum does not depend on the blocks.
+__attribute__((noinline)) void evaluate(Matrix out, const Sum& sum, Job job,
+                                        Symmetric symmetric = Symmetric::kNothing) {
+  if (!sum.products[0].a.data)
+    return for_each_band(job, [&](const Block& band) { write_block(out, sum, band, {}); });
+  const int threads = job.rows * job.columns * job.depth > kParallelProducts ? job.threads : 1;
   const auto blocks = [&](int side) { return ceil_div(job.rows, side) * ceil_div(job.columns, side); };
   int side = kLargestBlock;
   while (threads > 1 && side > kSmallestBlock && blocks(side) < 2 * threads) side /= 2;
 
   const int64_t down = ceil_div(job.rows, side), across = ceil_div(job.columns, side);
-  const auto up_to = [&](int64_t end, int64_t start) {
-    return static_cast<int>(std::min<int64_t>(side, end - start));
-  };
   for_each_item(blocks(side), threads, [&](int64_t item) {
     // The main diagonal comes last: where its blocks are half the work, they fill in at the end.
-    const int64_t i = item % down, j = (i + across - 1 - item / down) % across;
-    if (symmetric && i > j) return;
-    const Block block{i * side, j * side, up_to(job.rows, i * side), up_to(job.columns, j * side)};
-    BlockPanel products(block.columns);
-    multiply_block(products, sum, block, job.depth, symmetric && i == j);
-    if (symmetric && i == j) mirror_upper_triangle(products, block.rows);
-    write_block(out, sum, block, products);
-    if (symmetric && i < j) {
-      BlockPanel mirrored(block.rows);
-      copy(mirrored, products.transposed(), block.columns, block.rows);
-      write_block(out, sum, {block.left, block.top, block.columns, block.rows}, mirrored);
-    }
+    const int64_t i = item % down, top = i * side, left = (i + across - 1 - item / down) % across * side;
+    if (symmetric != Symmetric::kNothing && top > left) return;
+    const Block block{top, left, up_to(job.rows, top, side), up_to(job.columns, left, side)};
+    evaluate_block(out, sum, block, job.depth, symmetric);
   });
 }
 
-// For products that add up to a symmetric matrix. The addends need not.
-void evaluate_symmetric(Matrix out, const Sum& sum, Job job) { evaluate(out, sum, job, true); }
+void evaluate_symmetric(Matrix out, const Sum& sum, Job job) { evaluate(out, sum, job, Symmetric::kWhole); }
+
+// out = a + aᵀ.
+void add_transpose(Matrix out, Matrix a, Job job) {
+  for_each_band(job, [&](const Block& band) {
+    copy(out.from(band.top, 0), a.transposed().from(band.top, 0), band.rows, band.columns);
+    write_block(out, {0, {}, {{1, out}, {1, a}}}, band, {});
+  });
+}
 
 // Calls work(group, threads for it). The threads share out the groups if they can, and otherwise each matrix.
 template <class Work>

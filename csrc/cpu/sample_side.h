@@ -94,7 +94,7 @@ void group_forward(const SampleForward& call, const Group& group, Stack squares,
     evaluate(V, {scale / m, {{difference.U(), Z}}}, {m, c, m, group.threads});
     Sum blended{momentum, {{Z.transposed(), V}}, {}, momentum * difference.p() * scale};
     if (momentum != 1) blended.addends[0] = {1 - momentum, running};
-    evaluate_symmetric(running, blended, {c, c, m, group.threads});
+    evaluate(running, blended, {c, c, m, group.threads}, Symmetric::kProducts);  // a loaded one may not be
     for (int64_t j = group.index * c; j < (group.index + 1) * c; ++j) {
       call.running_mean[j] =
           (1.0 - momentum) * call.running_mean[j] + momentum * (double{call.shift[j]} + call.delta[j]);
@@ -153,7 +153,7 @@ void group_backward(const SampleBackward& call, const Group& group, Stack square
 
   const Matrix S = squares[0], B = squares[1], H = squares[2];
   evaluate(H, {0.5f * scale, {{G, group.Xc.transposed()}}}, {m, m, c, group.threads});
-  evaluate(S, {0, {}, {{1, H}, {1, H.transposed()}}}, chain.square);
+  add_transpose(S, H, chain.square);
   chain_tangent(chain, B, S, squares.from(2));
   const float on_diagonal = -inner_product(B, chain.M[0], m) - 0.5 * inner_product(S, chain.last_P(), m);
   // B takes one 1/√τ and the product the other, since m·τ can overflow.

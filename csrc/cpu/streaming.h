@@ -49,47 +49,12 @@ class Partition {
   int64_t band_, bands_, split_;
 };
 
-// Asks for a chunk a few cache lines at a time, between tiles. The hardware cannot foresee so many short
-// rows.
-class Prefetcher {
- public:
-  void add(const Array& array, int64_t inner, const Region& chunk) {
-    if (!array.data || chunk.first_sample >= chunk.end_sample) return;
-    for_each_run(array, inner, chunk, [&](Matrix run, int, int samples) {
-      if (count_ == kCapacity || 4 * samples < kLine) return;  // small planes lie side by side
-      if (run.column == 1) {
-        runs_[count_++] = {run.data, run.row, samples, chunk.channels};
-      } else if (run.row == 1) {
-        runs_[count_++] = {run.data, run.column, chunk.channels, samples};
-      }
-    });
-  }
-
-  void spread_over(int tiles) {
-    int rows = 0;
-    for (int i = 0; i < count_; ++i) rows += runs_[i].rows;
-    rows_per_tile_ = ceil_div(rows, std::max(tiles, 1));
-  }
-
-  void operator()() {
-    for (int done = 0; done < rows_per_tile_ && next_ < count_; ++done) {
-      Rows& run = runs_[next_];
-      for (int j = 0; j < run.length; j += kLine) __builtin_prefetch(run.data + j, 0, 2);
-      run.data += run.stride;
-      if (--run.rows == 0) ++next_;
-    }
-  }
-
- private:
-  struct Rows {
-    const float* data;
-    int64_t stride;
-    int rows, length;
-  };
-  static constexpr int kCapacity = 12;
-  Rows runs_[kCapacity];
-  int count_ = 0, next_ = 0, rows_per_tile_ = 0;
-};
+void prefetch_chunk(Prefetcher& prefetcher, const Array& array, int64_t inner, const Region& chunk) {
+  if (!array.data || chunk.samples() <= 0) return;
+  if (inner > 1 && inner < kLine) return;  // small planes lie side by side, which the hardware foresees
+  for_each_run(array, inner, chunk,
+               [&](Matrix run, int, int samples) { prefetcher.add(run, samples, chunk.channels); });
+}
 
 // Adds up the panel's samples in the precision of Sum, after subtracting `shift` from them in place.
 template <class Sum, bool kShifts>
@@ -138,8 +103,8 @@ void region_moments(const Moments& call, const Region& region, double* totals) {
       }
       const Extent extent{size, size, chunk.samples(), symmetric};
       Prefetcher prefetch;
-      prefetch.add(call.x, inner, next);
-      prefetch.add(call.y, inner, next);
+      prefetch_chunk(prefetch, call.x, inner, next);
+      prefetch_chunk(prefetch, call.y, inner, next);
       prefetch.spread_over(groups * extent.tiles());
       for (int c = 0; c < region.channels; c += size) {
         multiply(products.from(c, 0), x.from(0, c).transposed(), (symmetric ? x : y).from(0, c), extent,
@@ -216,9 +181,9 @@ void region_apply(const Apply& call, const Region& region) {
 
     const Extent extent{chunk.samples(), size, size};
     Prefetcher prefetch;
-    prefetch.add(call.out, inner, chunk);
-    prefetch.add(call.x, inner, next);
-    prefetch.add(call.y, inner, next);
+    prefetch_chunk(prefetch, call.out, inner, chunk);
+    prefetch_chunk(prefetch, call.x, inner, next);
+    prefetch_chunk(prefetch, call.y, inner, next);
     prefetch.spread_over(groups * extent.tiles() * (multiplies_x + multiplies_y));
     for (int c = 0; c < region.channels;
          c += size) {  // in order: each group overwrites the last one's overhang
