@@ -5,6 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import native_build
 import native_scenarios
@@ -84,6 +85,18 @@ def test_errors_do_not_grow_with_the_batch(torch_path, kind, shape):
     found = errors(layer, x, noise(x) + 100)
     assert_within({name: found.pop(name) for name in ("dx", "dweight")}, 1e-4)
     assert_within(found, 1e-5)
+
+
+@pytest.mark.parametrize(("switch", "rows", "advised"), [(None, 2**19, 1), (None, 2**10, 0), ("0", 2**19, 0)])
+def test_only_a_large_output_asks_for_huge_pages(extension, monkeypatch, switch, rows, advised):
+    monkeypatch.delenv("THP_MEM_ALLOC_ENABLE", raising=False)
+    module = _native.choice().extension
+    with (
+        mock.patch.dict(os.environ, {"THP_MEM_ALLOC_ENABLE": switch} if switch else {}),
+        mock.patch.object(module, "advise_huge_pages", wraps=module.advise_huge_pages) as advise,
+    ):
+        y = whiten.IterNorm(16).eval()(torch.zeros(rows, 16))
+    assert advise.call_args_list == [mock.call(y.data_ptr(), y.nbytes)] * advised
 
 
 def test_the_extension_refuses_what_it_has_no_kernel_for():

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from ._problem import Buffers, Problem, Rates
 
 WIDEST_GROUP = 128  # for `moments` and `apply`, as in csrc/cpu/kernels.h
 
+_ALWAYS_MAPPED = 32 << 20  # bytes; from here on, malloc maps new pages for every tensor
 _PLAIN = (Tensor, torch.nn.Parameter)  # another subclass may have no memory of its own
 _ABSENT = (0, 0, 0, 0)
 
@@ -66,15 +68,18 @@ def moments(problem: Problem, x: Tensor, shift: Tensor, y: Tensor | None = None)
 
 def apply(
     problem: Problem,
-    out: Tensor,
     offset: Tensor,
     x: Tensor,
     shift: Tensor,
     x_factor: Tensor | None,
     y: Tensor | None = None,
     y_factor: Tensor | None = None,
-) -> None:
-    """out = (x − shift) x_factor + y y_factor + offset. Factors are (G, c, c); x's may be a diagonal."""
+) -> Tensor:
+    """(x − shift) x_factor + y y_factor + offset. Factors are (G, c, c); x's may be a diagonal (G, c)."""
+    out = problem.layout.empty(x)
+    # Faulting in small pages can take as long as the whole layer. PyTorch's own switch turns this off.
+    if out.nbytes >= _ALWAYS_MAPPED and os.environ.get("THP_MEM_ALLOC_ENABLE") != "0":
+        choice().extension.advise_huge_pages(out.data_ptr(), out.nbytes)
     diagonal = x_factor if x_factor is not None and x_factor.dim() == 2 else None
     x_term = (
         *_activation(problem, None if x_factor is None else x),
@@ -83,6 +88,7 @@ def apply(
     y_term = *_activation(problem, y), *_matrices(y_factor)
     vectors = shift, _as_floats(diagonal), _as_floats(offset)
     _run("apply", *_shape(problem), *_activation(problem, out), *x_term, *y_term, *vectors)
+    return out
 
 
 def iterate(M: Tensor, P: Tensor, T: int) -> None:

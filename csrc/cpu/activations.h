@@ -45,9 +45,9 @@ void write(const Array& array, Matrix panel, int64_t inner, const Region& region
                [&](Matrix run, int row, int rows) { copy(run, panel.from(row, 0), rows, region.channels); });
 }
 
-// One number for each channel of a region, and zeros up to a whole vector.
+// One number for each channel of a region, and zeros for a tile that overhangs.
 struct Row {
-  alignas(64) float values[kWidestGroup] = {};
+  alignas(64) float values[kWidestGroup + kTileColumns] = {};
 
   Row(const float* channels, const Region& region, float if_absent = 0) {
     for (int j = 0; j < region.channels; ++j)

@@ -2,6 +2,8 @@
 // version. whiten/_native.py is its only caller, and answers for the addresses. A few functions of plain
 // numbers need no pybind11, whose headers would take twice as long to compile as the kernels do.
 #include <Python.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstring>
 #include <vector>
@@ -126,11 +128,22 @@ PyObject* supported(PyObject*, PyObject*) {
   return names;
 }
 
+// It is only advice, so a system without huge pages is no error.
+PyObject* advise_huge_pages(PyObject*, PyObject* arguments) {
+  unsigned long address, bytes;
+  if (!PyArg_ParseTuple(arguments, "kk", &address, &bytes)) return nullptr;
+  const unsigned long page = sysconf(_SC_PAGESIZE), start = (address + page - 1) / page * page;
+  const unsigned long end = (address + bytes) / page * page;
+  if (start < end) madvise(reinterpret_cast<void*>(start), end - start, MADV_HUGEPAGE);
+  Py_RETURN_NONE;
+}
+
 constexpr char kDoc[] = "Takes an instruction set, the threads, and a tuple of the fields in kernels.h.";
 
 PyMethodDef methods[] = {
     {"supported", supported, METH_NOARGS,
      "The instruction sets that this processor can run, narrowest first."},
+    {"advise_huge_pages", advise_huge_pages, METH_VARARGS, "Takes an address and a length in bytes."},
     {"moments", run<Moments, &Kernels::moments>, METH_VARARGS, kDoc},
     {"apply", run<Apply, &Kernels::apply>, METH_VARARGS, kDoc},
     {"iterate", run<Iterates, &Kernels::iterate>, METH_VARARGS, kDoc},

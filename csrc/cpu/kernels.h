@@ -30,7 +30,7 @@ struct Moments {
   double* sums;        // (groups, size + 2, size)
 };
 
-// out = X x_matrix + X ⊙ x_scale + y y_matrix + offset, with X = x − shift. Either matrix may be absent.
+// out = X x_matrix + X ⊙ x_scale + y y_matrix + offset, with X = x − shift. One of X's factors at most.
 struct Apply {
   Shape shape;
   Array out, x, x_matrix, y, y_matrix;

@@ -82,6 +82,11 @@ void copy(Matrix to, Matrix from, int rows, int columns) {
   } else if (rows >= kSquare && (to.column == 1 ? from.row == 1 : to.row == 1 && from.column == 1)) {
     // Down the columns: the side whose columns are contiguous is the one that lies in main memory.
     for (int j = 0; j < columns; j += kSquare) {
+      // Planes that are 4 KiB apart share a set of the cache, where a square's loads would miss one at a
+      // time.
+      for (int k = j; to.column == 1 && k < std::min(j + kSquare, columns); ++k) {
+        for (int i = 0; i < rows; i += kLine) __builtin_prefetch(from.at(i, k));
+      }
       for (int i = 0; i < rows; i += kSquare) {
         const int top = std::min(i, last_row), left = std::min(j, last_column);
         const Matrix target = to.from(top, left), source = from.from(top, left);
@@ -93,69 +98,34 @@ void copy(Matrix to, Matrix from, int rows, int columns) {
   }
 }
 
-// c = a b, or c += a b. The sums start from zero, so that a long sum is rounded as a sum of short ones.
+// c = a b + d, where d may be absent. The sums start from zero, so that a long sum is rounded as short ones
+// are.
 template <int kRows>
-__attribute__((noinline)) void multiply_tile(float* c, int64_t c_row, const Matrix& a, const float* b,
-                                             int64_t b_row, int depth, bool adds) {
+__attribute__((noinline)) void multiply_tile(const Matrix& c, const Matrix& a, const Matrix& b,
+                                             const Matrix& d, int64_t top, int64_t left, int depth) {
   Vector sums[kRows][kTileVectors] = {};
-  const float* a_column = a.data;
-  const int64_t a_row = a.row, a_step = a.column;
+  const float *a_column = a.data + top * a.row, *b_row = b.data + left;
+  const int64_t a_row = a.row, a_step = a.column, b_step = b.row;
 #pragma GCC unroll 2
-  for (int k = 0; k < depth; ++k, a_column += a_step, b += b_row) {
+  for (int k = 0; k < depth; ++k, a_column += a_step, b_row += b_step) {
 #pragma GCC unroll 8
     for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
-      for (int v = 0; v < kTileVectors; ++v) sums[i][v] += a_column[i * a_row] * load(b + v * kLanes);
+      for (int v = 0; v < kTileVectors; ++v) sums[i][v] += a_column[i * a_row] * load(b_row + v * kLanes);
     }
   }
+  const int64_t c_row = c.row, d_row = d.row;
+  float* const target = c.data + top * c_row + left;
+  const float* const addend = d.data ? d.data + top * d_row + left : nullptr;
 #pragma GCC unroll 8
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
     for (int v = 0; v < kTileVectors; ++v) {
-      float* target = c + i * c_row + v * kLanes;
-      store(target, adds ? load(target) + sums[i][v] : sums[i][v]);
+      if (addend) sums[i][v] += load(addend + i * d_row + v * kLanes);
+      store(target + i * c_row + v * kLanes, sums[i][v]);
     }
   }
 }
-
-// Asks for the next operands a few cache lines at a time, between tiles. The hardware cannot foresee short
-// rows.
-class Prefetcher {
- public:
-  void add(Matrix matrix, int rows, int columns) {
-    if (count_ == kCapacity) return;
-    if (matrix.column == 1) {
-      runs_[count_++] = {matrix.data, matrix.row, rows, columns};
-    } else if (matrix.row == 1) {
-      runs_[count_++] = {matrix.data, matrix.column, columns, rows};
-    }
-  }
-
-  void spread_over(int tiles) {
-    int rows = 0;
-    for (int i = 0; i < count_; ++i) rows += runs_[i].rows;
-    rows_per_tile_ = ceil_div(rows, std::max(tiles, 1));
-  }
-
-  void operator()() {
-    for (int done = 0; done < rows_per_tile_ && next_ < count_; ++done) {
-      Rows& run = runs_[next_];
-      for (int j = 0; j < run.length; j += kLine) __builtin_prefetch(run.data + j, 0, 2);
-      run.data += run.stride;
-      if (--run.rows == 0) ++next_;
-    }
-  }
-
- private:
-  struct Rows {
-    const float* data;
-    int64_t stride;
-    int rows, length;
-  };
-  static constexpr int kCapacity = 12;
-  Rows runs_[kCapacity];
-  int count_ = 0, next_ = 0, rows_per_tile_ = 0;
-};
 
 struct Extent {
   int rows, columns, depth;
@@ -164,8 +134,9 @@ struct Extent {
   int tiles() const { return ceil_div(rows, kTileRows) * ceil_div(columns, kTileColumns) / (upper ? 2 : 1); }
 };
 
-// c = a b, or c += a b, where b and c are panels. It reads b and writes c up to a whole number of tiles.
-void multiply(Matrix c, Matrix a, Matrix b, Extent extent, bool adds, Prefetcher& prefetch) {
+// c = a b + d. All but a are panels, used up to a whole number of tiles. d may be c, or absent.
+template <class AfterTile>
+void multiply(Matrix c, Matrix a, Matrix b, Matrix d, Extent extent, AfterTile&& after_tile) {
   static constexpr decltype(&multiply_tile<1>) kTiles[kTileRows] = {multiply_tile<1>, multiply_tile<2>,
                                                                     multiply_tile<3>, multiply_tile<4>,
                                                                     multiply_tile<5>, multiply_tile<6>};
@@ -173,10 +144,9 @@ void multiply(Matrix c, Matrix a, Matrix b, Extent extent, bool adds, Prefetcher
     const int left = extent.rows - i;
     rows =
         left == kTileRows + 2 ? 4 : std::min(left, kTileRows);  // under 4 rows, each sum waits for its last
-    const Matrix strip = a.from(i, 0);
     for (int j = extent.upper ? i / kTileColumns * kTileColumns : 0; j < extent.columns; j += kTileColumns) {
-      kTiles[rows - 1](c.data + i * c.row + j, c.row, strip, b.data + j, b.row, extent.depth, adds);
-      prefetch();
+      kTiles[rows - 1](c, a, b, d, i, j, extent.depth);
+      after_tile();
     }
   }
 }

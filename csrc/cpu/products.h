@@ -2,7 +2,6 @@
 #pragma once
 
 #include <new>
-#include <tuple>
 
 #include "panels.h"
 
@@ -66,6 +65,8 @@ struct Job {
 
 using BlockPanel = Panel<kLargestBlock, kLargestBlock>;
 
+inline int up_to(int64_t end, int64_t start, int most) { return std::min<int64_t>(most, end - start); }
+
 struct Block {
   int64_t top, left;
   int rows, columns;
@@ -76,32 +77,19 @@ struct Block {
 // What is known of a sum. Where the products are symmetric, only one triangle of them is computed.
 enum class Symmetric { kNothing, kProducts, kWhole };
 
-// A block of the products, in passes of a panel's depth. `last` is what to fetch during the last of them.
-void multiply_block(Matrix total, const Sum& sum, const Block& block, int64_t depth, bool upper,
-                    Prefetcher& last) {
+void multiply_block(Matrix total, const Sum& sum, const Block& block, int64_t depth, bool upper) {
   BlockPanel a_panel(kLargestBlock), b_panel(block.columns);
-  if (block.columns % kTileColumns) b_panel.zero(std::min<int64_t>(kLargestBlock, depth));
-  const int64_t each = ceil_div(depth, kLargestBlock), passes = sum.products[1].a.data ? 2 * each : each;
-  const auto operands = [&](int64_t pass) {
-    const Pair& pair = sum.products[pass / each];
-    const int64_t k = pass % each * kLargestBlock;
-    return std::tuple{pair.a.from(block.top, k), pair.b.from(k, block.left),
-                      static_cast<int>(std::min<int64_t>(kLargestBlock, depth - k))};
-  };
-  for (int64_t pass = 0; pass < passes; ++pass) {
-    const auto [a, b, steps] = operands(pass);
-    if (a.column != 1) copy(a_panel, a, block.rows, steps);
-    copy(b_panel, b, steps, block.columns);
-    Prefetcher next;
-    if (pass + 1 < passes) {
-      const auto [next_a, next_b, next_steps] = operands(pass + 1);
-      next.add(next_b, next_steps, block.columns);
-      next.add(next_a, block.rows, next_steps);
+  if (block.columns % kTileColumns) b_panel.zero(up_to(depth, 0, kLargestBlock));
+  Matrix so_far = {};
+  for (const Pair& pair : sum.products) {
+    for (int64_t k = 0; pair.a.data && k < depth; k += kLargestBlock, so_far = total) {
+      const int steps = up_to(depth, k, kLargestBlock);
+      const Matrix a = pair.a.from(block.top, k);
+      if (a.column != 1) copy(a_panel, a, block.rows, steps);
+      copy(b_panel, pair.b.from(k, block.left), steps, block.columns);
+      multiply(total, a.column == 1 ? a : a_panel, b_panel, so_far, {block.rows, block.columns, steps, upper},
+               [] {});
     }
-    Prefetcher& prefetch = pass + 1 < passes ? next : last;
-    const Extent extent{block.rows, block.columns, steps, upper};
-    prefetch.spread_over(extent.tiles());
-    multiply(total, a.column == 1 ? a : a_panel, b_panel, extent, pass > 0, prefetch);
   }
 }
 
@@ -147,16 +135,8 @@ void evaluate_block(Matrix out, const Sum& sum, const Block& block, int64_t dept
   const bool on_diagonal = symmetric != Symmetric::kNothing && block.top == block.left;
   const bool mirrors = symmetric != Symmetric::kNothing && block.top < block.left;
   const Block mirror = block.mirrored();
-  Prefetcher prefetch;
-  prefetch.add(out.from(block.top, block.left), block.rows, block.columns);
-  if (mirrors) prefetch.add(out.from(mirror.top, mirror.left), mirror.rows, mirror.columns);
-  for (const auto& [scale, addend] : sum.addends) {
-    if (addend.data && addend.data != out.data)
-      prefetch.add(addend.from(block.top, block.left), block.rows, block.columns);
-  }
-
   BlockPanel products(block.columns);
-  multiply_block(products, sum, block, depth, on_diagonal, prefetch);
+  multiply_block(products, sum, block, depth, on_diagonal);
   if (on_diagonal) mirror_upper_triangle(products, block.rows);
   write_block(out, sum, block, products);
   if (mirrors && symmetric == Symmetric::kWhole) {
@@ -168,8 +148,6 @@ void evaluate_block(Matrix out, const Sum& sum, const Block& block, int64_t dept
     write_block(out, sum, mirror, transposed);
   }
 }
-
-inline int up_to(int64_t end, int64_t start, int most) { return std::min<int64_t>(most, end - start); }
 
 // Calls work(block) for blocks of whole rows.
 template <class Work>

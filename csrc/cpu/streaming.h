@@ -9,10 +9,10 @@
 namespace whiten::cpu {
 namespace {
 
-constexpr int kChunk = 64;          // samples
-constexpr int kChunksInFloat = 64;  // then the moments move to double, so their error does not grow with m
-constexpr int kItemsPerThread = 4;  // so that a thread that is held up delays the rest but little
-constexpr int64_t kItemElements = 1 << 15;  // at least, or setting an item up costs more than it saves
+constexpr int kChunk = 64;           // samples
+constexpr int kChunksInFloat = 64;   // then the moments move to double, so their error does not grow with m
+constexpr int kItemsPerThread = 16;  // so that a thread that is held up delays the rest but little
+constexpr int64_t kItemElements = 1 << 16;  // at least, or setting an item up costs more than it saves
 
 // A group's last tile overhangs into the next group, or into the padding after the last one.
 class ChunkPanel : public Panel<kChunk, kWidestGroup + kTileColumns> {
@@ -49,6 +49,45 @@ class Partition {
   int64_t band_, bands_, split_;
 };
 
+// Asks for a chunk a few cache lines at a time, between tiles. The hardware cannot foresee short
+// rows.
+class Prefetcher {
+ public:
+  void add(Matrix matrix, int rows, int columns) {
+    if (count_ == kCapacity) return;
+    if (matrix.column == 1) {
+      runs_[count_++] = {matrix.data, matrix.row, rows, columns};
+    } else if (matrix.row == 1) {
+      runs_[count_++] = {matrix.data, matrix.column, columns, rows};
+    }
+  }
+
+  void spread_over(int tiles) {
+    int rows = 0;
+    for (int i = 0; i < count_; ++i) rows += runs_[i].rows;
+    rows_per_tile_ = ceil_div(rows, std::max(tiles, 1));
+  }
+
+  void operator()() {
+    for (int done = 0; done < rows_per_tile_ && next_ < count_; ++done) {
+      Rows& run = runs_[next_];
+      for (int j = 0; j < run.length; j += kLine) __builtin_prefetch(run.data + j, 0, 2);
+      run.data += run.stride;
+      if (--run.rows == 0) ++next_;
+    }
+  }
+
+ private:
+  struct Rows {
+    const float* data;
+    int64_t stride;
+    int rows, length;
+  };
+  static constexpr int kCapacity = 12;
+  Rows runs_[kCapacity];
+  int count_ = 0, next_ = 0, rows_per_tile_ = 0;
+};
+
 void prefetch_chunk(Prefetcher& prefetcher, const Array& array, int64_t inner, const Region& chunk) {
   if (!array.data || chunk.samples() <= 0) return;
   if (inner > 1 && inner < kLine) return;  // small planes lie side by side, which the hardware foresees
@@ -59,22 +98,34 @@ void prefetch_chunk(Prefetcher& prefetcher, const Array& array, int64_t inner, c
 // Adds up the panel's samples in the precision of Sum, after subtracting `shift` from them in place.
 template <class Sum, bool kShifts>
 void add_samples(double* sums, Matrix panel, const Region& chunk, const float* shift) {
-  constexpr int kTwoLines = 2 * kLine;  // enough sums at once that none waits for its last addition
+  using Sums = std::conditional_t<std::is_same_v<Sum, float>, Vector, Doubles>;
+  using Floats = std::conditional_t<std::is_same_v<Sum, float>, Vector, HalfVector>;
+  constexpr int kStep = sizeof(Sums) / sizeof(Sum), kSteps = kLine / kStep;
   const int samples = chunk.samples();
-  const auto add_strip = [&](int j, auto width) {
-    Sum strip[width] = {};
-    float centre[width] = {};
-    if (kShifts) std::copy_n(shift + j, width(), centre);
-    for (int i = 0; i < samples; ++i) {
-      float* values = panel.data + i * panel.row + j;
-#pragma omp simd
-      for (int k = 0; k < width(); ++k) strip[k] += kShifts ? values[k] -= centre[k] : values[k];
+  for (int j = 0; j < chunk.channels; j += kLine) {
+    Floats centre[kSteps];
+    Sums even[kSteps] = {}, odd[kSteps] = {};  // two, as each addition waits for the one before
+#pragma GCC unroll 8
+    for (int v = 0; v < kSteps; ++v) centre[v] = kShifts ? load<Floats>(shift + j + v * kStep) : Floats{};
+    const auto add = [&](Sums(&line)[kSteps], float* values) __attribute__((always_inline)) {
+#pragma GCC unroll 8
+      for (int v = 0; v < kSteps; ++v) {
+        Floats value = load<Floats>(values + v * kStep);
+        if (kShifts) store(values + v * kStep, value -= centre[v]);
+        line[v] += widen<Sums>(value, std::make_integer_sequence<int, kStep>());
+      }
+    };
+    float* values = panel.data + j;
+    for (int i = 0; i + 1 < samples; i += 2, values += 2 * panel.row)
+      add(even, values), add(odd, values + panel.row);
+    if (samples % 2) add(even, values);
+#pragma GCC unroll 8
+    for (int v = 0; v < kSteps; ++v) {
+      const Sums line = even[v] + odd[v];
+#pragma GCC unroll 16
+      for (int lane = 0; lane < kStep; ++lane) sums[j + v * kStep + lane] += line[lane];
     }
-    for (int k = 0; k < width; ++k) sums[j + k] += strip[k];
-  };
-  int j = 0;
-  for (; j + kLine < chunk.channels; j += kTwoLines) add_strip(j, Constant<kTwoLines>());
-  if (j < chunk.channels) add_strip(j, Constant<kLine>());
+  }
 }
 
 // Adds the moments of a region to `totals`, which is laid out as `call.sums` is.
@@ -107,8 +158,8 @@ void region_moments(const Moments& call, const Region& region, double* totals) {
       prefetch_chunk(prefetch, call.y, inner, next);
       prefetch.spread_over(groups * extent.tiles());
       for (int c = 0; c < region.channels; c += size) {
-        multiply(products.from(c, 0), x.from(0, c).transposed(), (symmetric ? x : y).from(0, c), extent,
-                 first > start, prefetch);
+        const Matrix total = products.from(c, 0), so_far = first > start ? total : Matrix{};
+        multiply(total, x.from(0, c).transposed(), (symmetric ? x : y).from(0, c), so_far, extent, prefetch);
       }
     }
     for (int c = 0; c < region.channels; c += size) {
@@ -148,13 +199,15 @@ void read_matrices(MatrixPanel& panel, const Array& matrices, int size, const Re
   }
 }
 
-// Calls visit(offset in a panel, channel) for each vector of a chunk.
-template <class Visit>
-void for_each_vector(const Region& chunk, int64_t row, const Visit& visit) {
-  const int samples = chunk.samples(), channels = chunk.channels;
-  for (int i = 0; i < samples; ++i) {
+// Calls visit(offset in a panel, the rows' vectors there) for each vector of a chunk.
+template <class Visit, class... Rows>
+void for_each_vector(const Region& chunk, int64_t stride, const Visit& visit, const Rows&... rows) {
+  const int64_t end = chunk.samples() * stride;
+  for (int j = 0; j < chunk.channels; j += kLanes) {
+    [&](auto... vectors) {
 #pragma GCC unroll 4
-    for (int j = 0; j < channels; j += kLanes) visit(i * row + j, j);
+      for (int64_t at = j; at < end; at += stride) visit(at, vectors...);
+    }(load(rows.values + j)...);
   }
 }
 
@@ -166,16 +219,16 @@ void region_apply(const Apply& call, const Region& region) {
   MatrixPanel x_matrix(size), y_matrix(size);
   read_matrices(x_matrix, call.x_matrix, size, region);
   read_matrices(y_matrix, call.y_matrix, size, region);
-  const Row shift(call.shift, region), scale(call.x_scale, region), offset(call.offset, region);
+  const Row shift(call.shift, region), scale(call.x_scale, region);
+  Row offset(call.offset, region);
   const bool multiplies_x = call.x_matrix.data, multiplies_y = call.y_matrix.data;
 
   for (int64_t first = region.first_sample; first < region.end_sample; first += kChunk) {
     const Region chunk = region.part(first, kChunk), next = region.part(first + kChunk, kChunk);
-    if (call.x.data) {
-      read(x, call.x, inner, chunk);
-      for_each_vector(chunk, x.row, [&](int64_t at, int j) {
-        store(x_data + at, load(x_data + at) - load(shift.values + j));
-      });
+    if (call.x.data) read(x, call.x, inner, chunk);
+    if (multiplies_x) {
+      const auto centre = [=](int64_t at, Vector by) { store(x_data + at, load(x_data + at) - by); };
+      for_each_vector(chunk, x.row, centre, shift);
     }
     if (call.y.data) read(y, call.y, inner, chunk);
 
@@ -185,18 +238,19 @@ void region_apply(const Apply& call, const Region& region) {
     prefetch_chunk(prefetch, call.x, inner, next);
     prefetch_chunk(prefetch, call.y, inner, next);
     prefetch.spread_over(groups * extent.tiles() * (multiplies_x + multiplies_y));
-    for (int c = 0; c < region.channels;
-         c += size) {  // in order: each group overwrites the last one's overhang
-      if (multiplies_x) multiply(out.from(0, c), x.from(0, c), x_matrix.from(c, 0), extent, false, prefetch);
-      if (multiplies_y)
-        multiply(out.from(0, c), y.from(0, c), y_matrix.from(c, 0), extent, multiplies_x, prefetch);
+    // In order: each group overwrites the last one's overhang.
+    for (int c = 0; c < region.channels; c += size) {
+      const Matrix total = out.from(0, c), offsets{offset.values + c, 0, 1};
+      if (multiplies_x) multiply(total, x.from(0, c), x_matrix.from(c, 0), offsets, extent, prefetch);
+      const Matrix so_far = multiplies_x ? total : offsets;
+      if (multiplies_y) multiply(total, y.from(0, c), y_matrix.from(c, 0), so_far, extent, prefetch);
     }
-
-    const bool scales = call.x_scale;
-    for_each_vector(chunk, x.row, [&](int64_t at, int j) {
-      const Vector sum = load(out_data + at) + load(offset.values + j);
-      store(out_data + at, scales ? sum + load(x_data + at) * load(scale.values + j) : sum);
-    });
+    if (call.x_scale) {
+      const auto add_scaled = [=](int64_t at, Vector centre, Vector factor) {
+        store(out_data + at, load(out_data + at) + (load(x_data + at) - centre) * factor);
+      };
+      for_each_vector(chunk, x.row, add_scaled, shift, scale);
+    }
     write(call.out, out, inner, chunk);
   }
 }

@@ -12,6 +12,8 @@ constexpr int kLanes = WHITEN_LANES;
 constexpr int kSquare = kLanes < 8 ? kLanes : 8;  // the side of a transposition in registers
 
 typedef float Vector __attribute__((vector_size(4 * kLanes)));
+typedef float HalfVector __attribute__((vector_size(2 * kLanes)));
+typedef double Doubles __attribute__((vector_size(4 * kLanes)));
 typedef float SquareRow __attribute__((vector_size(4 * kSquare)));
 
 template <int kValue>
@@ -27,6 +29,12 @@ inline V load(const float* from) {
 template <class V>
 inline void store(float* to, V value) {
   std::memcpy(to, &value, sizeof value);
+}
+
+// Lane by lane, which GCC makes one instruction of, where it splits __builtin_convertvector in two.
+template <class To, class From, int... kLane>
+inline To widen(From value, std::integer_sequence<int, kLane...>) {
+  return To{value[kLane]...};
 }
 
 // Lanes of a, numbered from 0, and of b, numbered from kSquare.

@@ -1,4 +1,4 @@
-"""The fast algebra through PyTorch's own matrix products, for any device and dtype."""
+"""The fast algebra for any device and dtype: through PyTorch's matrix products, or `_native` if it can."""
 
 from types import ModuleType
 

@@ -13,11 +13,9 @@ def forward(state: State, x: Tensor, bias: Tensor | None) -> Tensor:
     offset = (-state["delta"].unsqueeze(1) @ state["K"]).view(-1, 1)
     if bias is not None:
         offset += bias.unsqueeze(1)
-    y = state.problem.layout.empty(x)
     if _native.streams(state.problem, state.flat, x):
-        _native.apply(state.problem, y, offset, x, state["shift"], state["K"])
-        return y
-    blocks = Blocks(state)
+        return _native.apply(state.problem, offset, x, state["shift"], state["K"])
+    y, blocks = state.problem.layout.empty(x), Blocks(state)
     K = blocks.spread(state["K"])
     for x_block, y_block in blocks.of(x, y):
         with blocks.writable(y_block) as total:
@@ -27,14 +25,13 @@ def forward(state: State, x: Tensor, bias: Tensor | None) -> Tensor:
 
 def backward(state: State, dy: Tensor, x: Tensor, dy_mean: Tensor | None, B: Tensor | None) -> Tensor:
     """dX = (dY − mean dY) Kᵀ + Xc B. B is (G, c, c), its diagonal (G, c), or absent with the mean."""
-    delta, dx = state["delta"].unsqueeze(1), state.problem.layout.empty(x)
+    delta = state["delta"].unsqueeze(1)
     offset = torch.zeros_like(delta) if dy_mean is None else -dy_mean @ state["K"].mT
     if B is not None:
         offset = offset - (delta @ B if B.dim() == 3 else delta * B.unsqueeze(1))
     if _native.streams(state.problem, state.flat, x, dy):
-        _native.apply(state.problem, dx, offset, x, state["shift"], B, dy, state["K"].mT)
-        return dx
-    blocks = Blocks(state)
+        return _native.apply(state.problem, offset, x, state["shift"], B, dy, state["K"].mT)
+    dx, blocks = state.problem.layout.empty(x), Blocks(state)
     dense = blocks.spread(B) if B is not None and B.dim() == 3 else None
     diagonal = B.view(-1, 1) if B is not None and B.dim() == 2 else None
     offset, transposed_K = offset.view(-1, 1), blocks.spread(state["K"].mT)
