@@ -8,7 +8,6 @@ import sysconfig
 from unittest import mock
 
 import pytest
-import torch
 from cuda_on_cpu import build as compiler
 
 from whiten import _native
@@ -52,13 +51,11 @@ def installed_or_compiled(choice=_native.choice):
 def cpu_extension(choice):
     """Runs the portable backend on these kernels, and fails if it passes them over. None is no extension."""
 
-    def no_fallback(*tensors, original=_native.takes):
-        taken = original(*tensors)
-        if choice and all(tensor.dtype == torch.float32 and tensor.numel() for tensor in tensors):
-            unwritten = any(tensor.is_neg() or tensor._is_zerotensor() for tensor in tensors)
-            assert taken or unwritten, "a test of the CPU extension fell back to PyTorch's products"
-        return taken
+    def no_fallback(tensor, original=_native._is_addressable):
+        unwritten = tensor.is_neg() or tensor._is_zerotensor() or not tensor.numel()
+        assert original(tensor) or unwritten, "a test of the CPU extension fell back to PyTorch's products"
+        return not unwritten
 
     chosen = choice or _native.Choice(None, "this test leaves the CPU extension out")
-    with mock.patch.multiple(_native, choice=lambda: chosen, takes=no_fallback):
+    with mock.patch.multiple(_native, choice=lambda: chosen, _is_addressable=no_fallback):
         yield

@@ -47,7 +47,7 @@ def streaming():
     orders = itertools.cycle([torch.clone, transposed, torch.clone, with_gaps, transposed])
     kinds = itertools.cycle([(whiten.IterNorm, {"T": 2}), (whiten.SWBN, {"alpha": 0.01})])
     for (size, groups), (outer, inner) in itertools.product(
-        [(1, 131), (5, 3), (16, 2), (31, 5), (43, 3), (128, 1)], [(139, 1), (47, 3), (2, 77)]
+        [(2, 67), (5, 3), (16, 2), (31, 5), (43, 3), (128, 1)], [(139, 1), (47, 3), (2, 77)]
     ):
         kind, options = next(kinds)
         layer = randomised(kind(size * groups, groups, **options))

@@ -56,6 +56,22 @@ def test_results_repeat_bit_for_bit_even_when_called_at_once(extension, shape):
             assert_same(found, expected)
 
 
+@pytest.mark.parametrize(
+    ("kind", "shape", "kernels"),
+    [
+        (whiten.IterNorm, (4, 128, 8, 8), ["moments", "iterate", "apply", "moments", "tangent", "apply"]),
+        (whiten.IterNorm, (150, 129), ["iterate", "tangent"]),
+        (whiten.IterNorm, (40, 100), ["sample_forward", "sample_backward"]),
+        (whiten.SWBN, (40, 100), ["moments", "apply", "moments", "apply"]),
+    ],
+)
+def test_which_kernels_a_step_calls(extension, kind, shape, kernels):
+    x = features(shape)
+    with mock.patch.object(_native, "_run", wraps=_native._run) as run:
+        step(kind(shape[1]), x, noise(x))
+    assert [call.args[0] for call in run.call_args_list] == kernels
+
+
 @pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="counts threads in /proc")
 def test_the_kernels_run_on_pytorchs_own_threads(extension):
     layer, x = whiten.IterNorm(64), torch.randn(4096, 64)

@@ -59,8 +59,8 @@ def _describe_cpu(dtype: torch.dtype) -> str:
         return f"portable (PyTorch's matrix products): {detail}"
     if dtype == torch.float32:
         return f"native (the CPU extension's {detail} kernels)"
-    solve = "" if dtype == torch.float64 else ", so they serve only the solve"
-    return f"portable (PyTorch's matrix products): the CPU extension's kernels do not take {dtype}{solve}"
+    limit = "do not take float64" if dtype == torch.float64 else f"solve, but do not stream {dtype}"
+    return f"portable (PyTorch's matrix products): the CPU extension's kernels {limit}"
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._problem import Buffers, Problem, Rates
+from ._problem import Buffers, Gradients, Needs, Problem, Rates
 
 WIDEST_GROUP = 128  # for `moments` and `apply`, as in csrc/cpu/kernels.h
 
@@ -44,19 +44,22 @@ def choice() -> Choice:
 
 
 def takes(*tensors: Tensor) -> bool:
-    """Whether there are kernels, and each tensor is float32 that lies in main memory as its strides say."""
-    for tensor in tensors:
-        if not (tensor.is_cpu and tensor.dtype is torch.float32 and type(tensor) in _PLAIN):
-            return False
-        # Autograd can leave a negation, or a tensor of zeros, unwritten. An empty tensor has no address.
-        if tensor.is_neg() or not torch._C._has_storage(tensor) or not tensor.data_ptr():
-            return False
-    return choice().extension is not None
+    """Whether there are kernels, and each tensor is float32 that they can address."""
+    plain = all(tensor.dtype is torch.float32 and _is_addressable(tensor) for tensor in tensors)
+    return plain and choice().extension is not None
+
+
+def takes_samples(flat: Tensor, *operands: Tensor | None) -> bool:
+    """Whether the sample side's kernels take a call. The operands are small, and may be of any dtype."""
+    return takes(flat) and all(operand is None or _is_addressable(operand) for operand in operands)
 
 
 def streams(problem: Problem, *tensors: Tensor) -> bool:
-    """Whether `moments` and `apply` take these activations and this state."""
-    return problem.size <= WIDEST_GROUP and problem.samples > 0 and takes(*tensors)
+    """Whether `moments` and `apply` take these activations and this state.
+
+    A group of one channel would waste all but one column of each tile, and BLAS is faster.
+    """
+    return 1 < problem.size <= WIDEST_GROUP and problem.samples > 0 and takes(*tensors)
 
 
 def moments(problem: Problem, x: Tensor, shift: Tensor, y: Tensor | None = None) -> Tensor:
@@ -80,11 +83,8 @@ def apply(
     # Faulting in small pages can take as long as the whole layer. PyTorch's own switch turns this off.
     if out.nbytes >= _ALWAYS_MAPPED and os.environ.get("THP_MEM_ALLOC_ENABLE") != "0":
         choice().extension.advise_huge_pages(out.data_ptr(), out.nbytes)
-    diagonal = x_factor if x_factor is not None and x_factor.dim() == 2 else None
-    x_term = (
-        *_activation(problem, None if x_factor is None else x),
-        *_matrices(x_factor if diagonal is None else None),
-    )
+    dense, diagonal = (None, x_factor) if x_factor is not None and x_factor.dim() == 2 else (x_factor, None)
+    x_term = *_activation(problem, None if x_factor is None else x), *_matrices(dense)
     y_term = *_activation(problem, y), *_matrices(y_factor)
     vectors = shift, _as_floats(diagonal), _as_floats(offset)
     _run("apply", *_shape(problem), *_activation(problem, out), *x_term, *y_term, *vectors)
@@ -112,24 +112,23 @@ def sample_forward(
     buffers: Buffers,
     rates: Rates,
 ) -> Tensor:
-    """The whole of `_portable.sample_side.forward`, but for the count. x is float32."""
-    y = problem.layout.empty(x)
-    activations = *_activation(problem, x), *_activation(problem, y)
+    """The whole of `_portable.sample_side.forward`, but for the count."""
+    y = problem.layout.empty(flat)
+    activations = *_activation(problem, x.float()), *_activation(problem, y)
     statistics = *_sections(problem, flat, "shift", "delta"), buffers.mean, buffers.matrix
     side = _sample_side(problem, flat, weight)
     _run("sample_forward", *side, *activations, _as_floats(bias), *statistics, rates.eps, rates.momentum)
-    return y
+    return y.to(x.dtype)
 
 
 def sample_backward(
-    problem: Problem, dy: Tensor, weight: Tensor | None, flat: Tensor, needs_dx: bool
-) -> tuple[Tensor | None, Tensor, Tensor]:
-    """The gradients of x, weight and bias. dy is float32."""
-    dx = problem.layout.empty(dy) if needs_dx else None
-    dweight, dbias = dy.new_empty(problem.layout.channels), dy.new_empty(problem.layout.channels)
-    activations = *_activation(problem, dy), *_activation(problem, dx)
+    problem: Problem, dy: Tensor, weight: Tensor | None, flat: Tensor, needs: Needs
+) -> Gradients:
+    dx = problem.layout.empty(flat) if needs[0] else None
+    dweight, dbias = flat.new_empty(problem.layout.channels), flat.new_empty(problem.layout.channels)
+    activations = *_activation(problem, dy.float()), *_activation(problem, dx)
     _run("sample_backward", *_sample_side(problem, flat, weight), *activations, dweight, dbias)
-    return dx, dweight, dbias
+    return None if dx is None else dx.to(dy.dtype), dweight if needs[1] else None, dbias if needs[2] else None
 
 
 def _run(kernel: str, *fields: _Field) -> None:
@@ -137,6 +136,13 @@ def _run(kernel: str, *fields: _Field) -> None:
     extension, instruction_set = choice()
     numbers = tuple(field.data_ptr() if isinstance(field, Tensor) else field or 0 for field in fields)
     getattr(extension, kernel)(instruction_set, torch.get_num_threads(), numbers)
+
+
+def _is_addressable(tensor: Tensor) -> bool:
+    """Autograd can leave a negation, or a tensor of zeros, unwritten. An empty tensor has no address."""
+    if not tensor.is_cpu or type(tensor) not in _PLAIN or tensor.is_neg():
+        return False
+    return torch._C._has_storage(tensor) and tensor.data_ptr() != 0
 
 
 def _shape(problem: Problem) -> tuple[int, ...]:
@@ -155,7 +161,7 @@ def _matrices(batch: Tensor | None) -> tuple[_Field, ...]:
 
 
 def _as_floats(vector: Tensor | None) -> Tensor | None:
-    return None if vector is None else vector.float().resolve_neg().contiguous()
+    return None if vector is None else vector.float().contiguous()
 
 
 def _sections(problem: Problem, flat: Tensor, *names: str) -> list[int]:

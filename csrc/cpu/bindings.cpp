@@ -88,8 +88,11 @@ class Fields {
   }
 
   static void require_narrow(const Shape& shape) {
-    if (PyErr_Occurred() || (shape.groups > 0 && shape.size > 0 && shape.size <= kWidestGroup)) return;
-    PyErr_Format(PyExc_ValueError, "whiten: the streaming kernels take groups of 1 to %d channels",
+    if (PyErr_Occurred() ||
+        (shape.samples() > 0 && shape.groups > 0 && shape.size > 0 && shape.size <= kWidestGroup))
+      return;
+    PyErr_Format(PyExc_ValueError,
+                 "whiten: the streaming kernels take a sample or more, in groups of 1 to %d channels",
                  kWidestGroup);
   }
 

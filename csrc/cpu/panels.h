@@ -114,16 +114,20 @@ __attribute__((noinline)) void multiply_tile(const Matrix& c, const Matrix& a, c
       for (int v = 0; v < kTileVectors; ++v) sums[i][v] += a_column[i * a_row] * load(b_row + v * kLanes);
     }
   }
-  const int64_t c_row = c.row, d_row = d.row;
-  float* const target = c.data + top * c_row + left;
-  const float* const addend = d.data ? d.data + top * d_row + left : nullptr;
+  const int64_t c_step = c.row, d_step = d.row;
+  if (const float* d_row = d.data) {
+    d_row += top * d_step + left;
 #pragma GCC unroll 8
-  for (int i = 0; i < kRows; ++i) {
+    for (int i = 0; i < kRows; ++i, d_row += d_step) {
 #pragma GCC unroll 4
-    for (int v = 0; v < kTileVectors; ++v) {
-      if (addend) sums[i][v] += load(addend + i * d_row + v * kLanes);
-      store(target + i * c_row + v * kLanes, sums[i][v]);
+      for (int v = 0; v < kTileVectors; ++v) sums[i][v] += load(d_row + v * kLanes);
     }
+  }
+  float* c_row = c.data + top * c_step + left;
+#pragma GCC unroll 8
+  for (int i = 0; i < kRows; ++i, c_row += c_step) {
+#pragma GCC unroll 4
+    for (int v = 0; v < kTileVectors; ++v) store(c_row + v * kLanes, sums[i][v]);
   }
 }
 

@@ -9,9 +9,8 @@
 namespace whiten::cpu {
 namespace {
 
-constexpr int kChunk = 64;           // samples
-constexpr int kChunksInFloat = 64;   // then the moments move to double, so their error does not grow with m
-constexpr int kItemsPerThread = 16;  // so that a thread that is held up delays the rest but little
+constexpr int kChunk = 64;          // samples
+constexpr int kChunksInFloat = 64;  // then the moments move to double, so their error does not grow with m
 constexpr int64_t kItemElements = 1 << 16;  // at least, or setting an item up costs more than it saves
 
 // A group's last tile overhangs into the next group, or into the padding after the last one.
@@ -26,11 +25,12 @@ using MatrixPanel = Panel<kWidestGroup, kWidestGroup>;  // the matrices of a ban
 // Cuts an activation into bands of channels and splits of samples: one item of work for each pair.
 class Partition {
  public:
-  Partition(const Shape& shape, int threads)
+  // With several items for each thread, one that is held up delays the rest but little.
+  Partition(const Shape& shape, int threads, int items_per_thread)
       : shape_(shape),
         band_(std::min(kWidestGroup / shape.size, shape.groups) * shape.size),
         bands_(ceil_div(shape.channels(), band_)) {
-    const int64_t wanted = threads == 1 ? 1 : ceil_div(kItemsPerThread * threads, bands_);
+    const int64_t wanted = threads == 1 ? 1 : ceil_div(items_per_thread * threads, bands_);
     split_ = round_up(std::max(ceil_div(shape.samples(), wanted), kItemElements / band_), kChunk);
   }
 
@@ -128,7 +128,7 @@ void add_samples(double* sums, Matrix panel, const Region& chunk, const float* s
   }
 }
 
-// Adds the moments of a region to `totals`, which is laid out as `call.sums` is.
+// Writes the moments of a region to `totals`, which is laid out as `call.sums` is.
 void region_moments(const Moments& call, const Region& region, double* totals) {
   const int size = call.shape.size, groups = region.channels / size;
   const int64_t inner = call.shape.inner;
@@ -136,6 +136,7 @@ void region_moments(const Moments& call, const Region& region, double* totals) {
   ChunkPanel x(region.channels, size), y(region.channels, size);
   MatrixPanel products(size);
   const Row shift(call.shift, region);
+  std::fill_n(totals + region.first_channel * (size + 2), region.channels * (size + 2), 0.0);
 
   for (int64_t start = region.first_sample; start < region.end_sample; start += kChunksInFloat * kChunk) {
     const int64_t end = std::min<int64_t>(start + kChunksInFloat * kChunk, region.end_sample);
@@ -179,16 +180,21 @@ void region_moments(const Moments& call, const Region& region, double* totals) {
 }
 
 void moments(const Moments& call, int threads) {
-  const Partition partition(call.shape, threads);
+  const Partition partition(call.shape, threads, 4);  // few, as each split has its own partial sums
   const int64_t length = call.shape.channels() * (call.shape.size + 2), splits = partition.splits();
-  const std::unique_ptr<double[]> partial(new double[splits * length]());
+  const std::unique_ptr<double[]> partial(new double[splits * length]);
   for_each_item(partition.items(), threads, [&](int64_t item) {
     region_moments(call, partition.region(item), &partial[partition.split_of(item) * length]);
   });
-  std::fill_n(call.sums, length, 0.0);
-  for (int64_t split = 0; split < splits; ++split) {
-    for (int64_t i = 0; i < length; ++i) call.sums[i] += partial[split * length + i];
-  }
+  constexpr int kPiece = 512;
+  for_each_item(ceil_div(length, kPiece), splits > 1 ? threads : 1, [&](int64_t piece) {
+    const int64_t start = piece * kPiece, count = std::min<int64_t>(kPiece, length - start);
+    std::copy_n(&partial[start], count, call.sums + start);
+    for (int64_t split = 1; split < splits; ++split) {
+#pragma omp simd
+      for (int64_t i = start; i < start + count; ++i) call.sums[i] += partial[split * length + i];
+    }
+  });
 }
 
 void read_matrices(MatrixPanel& panel, const Array& matrices, int size, const Region& region) {
@@ -256,7 +262,7 @@ void region_apply(const Apply& call, const Region& region) {
 }
 
 void apply(const Apply& call, int threads) {
-  const Partition partition(call.shape, threads);
+  const Partition partition(call.shape, threads, 16);
   for_each_item(partition.items(), threads,
                 [&](int64_t item) { region_apply(call, partition.region(item)); });
 }

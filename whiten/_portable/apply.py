@@ -13,7 +13,7 @@ def forward(state: State, x: Tensor, bias: Tensor | None) -> Tensor:
     offset = (-state["delta"].unsqueeze(1) @ state["K"]).view(-1, 1)
     if bias is not None:
         offset += bias.unsqueeze(1)
-    if _native.streams(state.problem, state.flat, x):
+    if _native.streams(state.problem, state.flat, x, offset):
         return _native.apply(state.problem, offset, x, state["shift"], state["K"])
     y, blocks = state.problem.layout.empty(x), Blocks(state)
     K = blocks.spread(state["K"])
@@ -29,7 +29,7 @@ def backward(state: State, dy: Tensor, x: Tensor, dy_mean: Tensor | None, B: Ten
     offset = torch.zeros_like(delta) if dy_mean is None else -dy_mean @ state["K"].mT
     if B is not None:
         offset = offset - (delta @ B if B.dim() == 3 else delta * B.unsqueeze(1))
-    if _native.streams(state.problem, state.flat, x, dy):
+    if _native.streams(state.problem, state.flat, x, dy, offset):
         return _native.apply(state.problem, offset, x, state["shift"], B, dy, state["K"].mT)
     dx, blocks = state.problem.layout.empty(x), Blocks(state)
     dense = blocks.spread(B) if B is not None and B.dim() == 3 else None

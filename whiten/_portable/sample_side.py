@@ -15,10 +15,8 @@ def forward(
 ) -> Tensor:
     m = state.problem.samples
     state["count"].fill_(m)
-    if _native.takes(state.flat) and _native.takes(single := x.float()):
-        return _native.sample_forward(state.problem, single, weight, bias, state.flat, buffers, rates).to(
-            x.dtype
-        )
+    if _native.takes_samples(state.flat, x, weight, bias, *buffers):
+        return _native.sample_forward(state.problem, x, weight, bias, state.flat, buffers, rates)
     shift, delta, Xc = state["shift"], state["delta"], state["K"]
     samples = _by_group(state, x)
     shift.copy_(samples[:, 0, 0])
@@ -48,14 +46,9 @@ def _update_running_matrix(
 
 
 def backward(state: State, dy: Tensor, x: Tensor, weight: Tensor | None, needs: Needs) -> Gradients:
+    if _native.takes_samples(state.flat, dy, weight):
+        return _native.sample_backward(state.problem, dy, weight, state.flat, needs)
     needs_dx, needs_dweight, needs_dbias = needs
-    if _native.takes(state.flat) and _native.takes(single := dy.float()):
-        dx, dweight, dbias = _native.sample_backward(state.problem, single, weight, state.flat, needs_dx)
-        return (
-            None if dx is None else dx.to(x.dtype),
-            dweight if needs_dweight else None,
-            dbias if needs_dbias else None,
-        )
     Xc = state["K"]
     gradient = _by_group(state, dy).to(Xc.dtype).flatten(1, 2)
     dy_sum = gradient.sum(1, keepdim=True)
