@@ -9,7 +9,7 @@ from buildtools import host
 
 # For each machine: the floats in a vector, and the flags that give it. Narrowest first, which is the order
 # to link them in: of an inline function that two of them share, the linker keeps the first copy.
-INSTRUCTION_SETS = {
+INSTRUCTION_SETS: dict[str, dict[int, list[str]]] = {
     "x86_64": {8: ["-mavx2", "-mfma"], 16: ["-mavx2", "-mfma", "-mavx512f"]},
     "aarch64": {4: []},
 }
