@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .. import _native
 from .._problem import Buffers, Gradients, Needs, Rates
 from . import iter_norm, newton_schulz
 from .matrices import Scalars, add_symmetric, add_to_diagonal
@@ -13,8 +14,10 @@ def forward(
     state: State, x: Tensor, weight: Tensor | None, bias: Tensor | None, buffers: Buffers, rates: Rates
 ) -> Tensor:
     m = state.problem.samples
-    shift, delta, Xc = state["shift"], state["delta"], state["K"]
     state["count"].fill_(m)
+    if _native.takes_samples(state.flat, x, weight, bias, *buffers):
+        return _native.sample_forward(state.problem, x, weight, bias, state.flat, buffers, rates)
+    shift, delta, Xc = state["shift"], state["delta"], state["K"]
     samples = _by_group(state, x)
     shift.copy_(samples[:, 0, 0])
     torch.sub(samples, shift[:, None, None], out=Xc.view(samples.shape))
@@ -43,6 +46,8 @@ def _update_running_matrix(
 
 
 def backward(state: State, dy: Tensor, x: Tensor, weight: Tensor | None, needs: Needs) -> Gradients:
+    if _native.takes_samples(state.flat, dy, weight):
+        return _native.sample_backward(state.problem, dy, weight, state.flat, needs)
     needs_dx, needs_dweight, needs_dbias = needs
     Xc = state["K"]
     gradient = _by_group(state, dy).to(Xc.dtype).flatten(1, 2)

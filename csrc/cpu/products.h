@@ -1,0 +1,201 @@
+// Sums of matrix products and scaled matrices, whole or as one triangle and its mirror image.
+#pragma once
+
+#include <new>
+
+#include "panels.h"
+
+namespace whiten::cpu {
+namespace {
+
+constexpr int kLargestBlock = 128, kSmallestBlock = 32;
+// Up to these, sharing the work costs more than it saves.
+constexpr int64_t kParallelProducts = 1 << 20, kParallelElements = 1 << 15;
+
+// Contiguous matrices, `step` floats apart.
+struct Stack {
+  float* data;
+  int64_t columns, step;
+
+  Matrix operator[](int64_t k) const { return {data + k * step, columns, 1}; }
+  Stack from(int k) const { return {data + k * step, columns, step}; }
+};
+
+// Some matrices for each group, uninitialised.
+class Scratch {
+ public:
+  Scratch(int64_t groups, int count, int64_t rows, int64_t columns)
+      : count_(count),
+        columns_(columns),
+        step_(rows * columns),
+        data_(static_cast<float*>(operator new(groups * count * step_ * sizeof(float), kAlignment))) {}
+  Scratch(const Scratch&) = delete;
+  ~Scratch() { operator delete(data_, kAlignment); }
+
+  Stack of(int64_t group) const { return {data_ + group * count_ * step_, columns_, step_}; }
+
+ private:
+  static constexpr std::align_val_t kAlignment{64};
+  int64_t count_, columns_, step_;
+  float* data_;
+};
+
+struct Pair {
+  Matrix a, b;
+};
+
+struct Scaled {
+  float scale;
+  Matrix matrix;
+};
+
+// α Σ a b + Σ scale · matrix + diagonal · I. Terms that are left out have no data.
+struct Sum {
+  float alpha;
+  Pair products[2];
+  Scaled addends[3];
+  float diagonal;
+};
+
+// The result is rows × columns, and each product sums over `depth`.
+struct Job {
+  int64_t rows, columns, depth;
+  int threads;
+};
+
+using BlockPanel = Panel<kLargestBlock, kLargestBlock>;
+
+inline int up_to(int64_t end, int64_t start, int most) { return std::min<int64_t>(most, end - start); }
+
+struct Block {
+  int64_t top, left;
+  int rows, columns;
+
+  Block mirrored() const { return {left, top, columns, rows}; }
+};
+
+// What is known of a sum. Where the products are symmetric, only one triangle of them is computed.
+enum class Symmetric { kNothing, kProducts, kWhole };
+
+void multiply_block(Matrix total, const Sum& sum, const Block& block, int64_t depth, bool upper) {
+  BlockPanel a_panel(kLargestBlock), b_panel(block.columns);
+  if (block.columns % kTileColumns) b_panel.zero(up_to(depth, 0, kLargestBlock));
+  Matrix so_far = {};
+  for (const Pair& pair : sum.products) {
+    for (int64_t k = 0; pair.a.data && k < depth; k += kLargestBlock, so_far = total) {
+      const int steps = up_to(depth, k, kLargestBlock);
+      const Matrix a = pair.a.from(block.top, k);
+      if (a.column != 1) copy(a_panel, a, block.rows, steps);
+      copy(b_panel, pair.b.from(k, block.left), steps, block.columns);
+      multiply(total, a.column == 1 ? a : a_panel, b_panel, so_far, {block.rows, block.columns, steps, upper},
+               [] {});
+    }
+  }
+}
+
+void mirror_upper_triangle(Matrix matrix, int n) {
+  for (int top = 0; top < n; top += kSquare) {
+    const int rows = std::min(kSquare, n - top);
+    copy(matrix.from(top, 0), matrix.transposed().from(top, 0), rows, top);
+    for (int i = top; i < top + rows; ++i) {
+      for (int j = top; j < i; ++j) *matrix.at(i, j) = *matrix.at(j, i);
+    }
+  }
+}
+
+// Writes a block of the sum, given that block of its products. `out` may be an addend.
+void write_block(Matrix out, const Sum& sum, const Block& block, Matrix products) {
+  const int columns = block.columns;
+  Scaled terms[3];
+  int count = 0;
+  if (products.data) terms[count++] = {sum.alpha, products};
+  for (const Scaled& addend : sum.addends) {
+    if (addend.matrix.data) terms[count++] = {addend.scale, addend.matrix.from(block.top, block.left)};
+  }
+  for (int i = 0; i < block.rows; ++i) {
+    float* const row = out.at(block.top + i, block.left);
+    const auto add = [&](auto count) {
+      const float* from[count];
+      float scale[count];
+      for (int t = 0; t < count; ++t) from[t] = terms[t].matrix.at(i, 0), scale[t] = terms[t].scale;
+#pragma omp simd
+      for (int j = 0; j < columns; ++j) {
+        float value = scale[0] * from[0][j];
+        if constexpr (count() > 1) value += scale[1] * from[1][j];
+        if constexpr (count() > 2) value += scale[2] * from[2][j];
+        row[j] = value;
+      }
+    };
+    count == 1 ? add(Constant<1>()) : count == 2 ? add(Constant<2>()) : add(Constant<3>());
+    if (const int64_t j = block.top + i - block.left; 0 <= j && j < columns) row[j] += sum.diagonal;
+  }
+}
+
+void evaluate_block(Matrix out, const Sum& sum, const Block& block, int64_t depth, Symmetric symmetric) {
+  const bool on_diagonal = symmetric != Symmetric::kNothing && block.top == block.left;
+  const bool mirrors = symmetric != Symmetric::kNothing && block.top < block.left;
+  const Block mirror = block.mirrored();
+  BlockPanel products(block.columns);
+  multiply_block(products, sum, block, depth, on_diagonal);
+  if (on_diagonal) mirror_upper_triangle(products, block.rows);
+  write_block(out, sum, block, products);
+  if (mirrors && symmetric == Symmetric::kWhole) {
+    copy(out.transposed().from(block.top, block.left), out.from(block.top, block.left), block.rows,
+         block.columns);
+  } else if (mirrors) {
+    BlockPanel transposed(mirror.columns);
+    copy(transposed, products.transposed(), mirror.rows, mirror.columns);
+    write_block(out, sum, mirror, transposed);
+  }
+}
+
+// Calls work(block) for blocks of whole rows.
+template <class Work>
+void for_each_band(Job job, const Work& work) {
+  const int threads = job.rows * job.columns > kParallelElements ? job.threads : 1;
+  for_each_item(ceil_div(job.rows, kSmallestBlock), threads, [&](int64_t band) {
+    const int64_t top = band * kSmallestBlock;
+    work(Block{top, 0, up_to(job.rows, top, kSmallestBlock), static_cast<int>(job.columns)});
+  });
+}
+
+// out = sum, of three terms at most, the products counting as one. `out` and the addends have contiguous
+// rows, and `out` is no factor. The order of an element's sum does not depend on the blocks.
+__attribute__((noinline)) void evaluate(Matrix out, const Sum& sum, Job job,
+                                        Symmetric symmetric = Symmetric::kNothing) {
+  if (!sum.products[0].a.data)
+    return for_each_band(job, [&](const Block& band) { write_block(out, sum, band, {}); });
+  const int threads = job.rows * job.columns * job.depth > kParallelProducts ? job.threads : 1;
+  const auto blocks = [&](int side) { return ceil_div(job.rows, side) * ceil_div(job.columns, side); };
+  int side = kLargestBlock;
+  while (threads > 1 && side > kSmallestBlock && blocks(side) < 2 * threads) side /= 2;
+
+  const int64_t down = ceil_div(job.rows, side), across = ceil_div(job.columns, side);
+  for_each_item(blocks(side), threads, [&](int64_t item) {
+    // The main diagonal comes last: where its blocks are half the work, they fill in at the end.
+    const int64_t i = item % down, top = i * side, left = (i + across - 1 - item / down) % across * side;
+    if (symmetric != Symmetric::kNothing && top > left) return;
+    const Block block{top, left, up_to(job.rows, top, side), up_to(job.columns, left, side)};
+    evaluate_block(out, sum, block, job.depth, symmetric);
+  });
+}
+
+void evaluate_symmetric(Matrix out, const Sum& sum, Job job) { evaluate(out, sum, job, Symmetric::kWhole); }
+
+// out = a + aᵀ.
+void add_transpose(Matrix out, Matrix a, Job job) {
+  for_each_band(job, [&](const Block& band) {
+    copy(out.from(band.top, 0), a.transposed().from(band.top, 0), band.rows, band.columns);
+    write_block(out, {0, {}, {{1, out}, {1, a}}}, band, {});
+  });
+}
+
+// Calls work(group, threads for it). The threads share out the groups if they can, and otherwise each matrix.
+template <class Work>
+void for_each_group(int64_t groups, int64_t largest_product, int threads, const Work& work) {
+  const bool by_group = largest_product <= kParallelProducts || groups % threads == 0 || groups > 4 * threads;
+  for_each_item(groups, by_group ? threads : 1, [&](int64_t group) { work(group, by_group ? 1 : threads); });
+}
+
+}  // namespace
+}  // namespace whiten::cpu
