@@ -8,9 +8,14 @@ from __future__ import annotations
 
 import argparse
 import fnmatch
+import os
 import sys
 import traceback
 from collections.abc import Sequence
+
+if __name__ == "__main__":
+    # Our CPU kernels ask for huge pages under large outputs. This gives them to the baselines too.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 import torch
 from harness import cases, ceilings, chart, cli, profiling, records, tables, targets, timing, variants
@@ -170,6 +175,7 @@ def main(argv: Sequence[str]) -> None:
     record = records.start("layers", argv, device, rehearsal=args.quick)
     print(tables.provenance(record), f"whiten: {describe(device)}", sep="\n", flush=True)
     record |= {"ceilings": ceilings.measure(device, quick=args.quick), "cases": []}
+    record["THP_MEM_ALLOC_ENABLE"] = os.environ.get("THP_MEM_ALLOC_ENABLE")
     print(tables.ceilings(record), tables.SPREAD, sep="\n", flush=True)
     failures = []
     for case, names in planned.items():
