@@ -57,15 +57,26 @@ def streaming():
         assert_within(errors(layer.eval(), x[:1], dy[:1], exact), 1e-5)
 
 
+def whole_tiles():
+    """Large planes, with runs cut short by an image's end and by an item's, and channels read in place."""
+    shapes = [(5, 3, (3, 96)), (64, 1, (4, 352)), (30, 2, (2, 64)), (32, 2, (131, 1)), (64, 3, (70, 1))]
+    for (size, groups, (outer, inner)), kind in itertools.product(shapes, (whiten.IterNorm, whiten.SWBN)):
+        layer = randomised(kind(size * groups, groups))
+        x = features((outer, 2 * size * groups, inner))[:, : size * groups]
+        dy, exact = noise(x) + x, oracle.of(layer)
+        with threads(3):
+            assert_within(errors(layer, x, dy, exact), 1e-5)
+            assert_within(errors(layer.eval(), x[:1], dy[:1], exact), 1e-5)
+
+
 def long_sums():
     """Several items of work, each of which moves its sums to double more than once."""
-    x = features((5, 6, 11001))
-    for count in (1, 3):
+    for shape, count in itertools.product([(5, 6, 11001), (900, 6, 64)], (1, 3)):
         with threads(count):
-            assert_within(errors(randomised(whiten.IterNorm(6, 2)), x), 1e-5)
+            assert_within(errors(randomised(whiten.IterNorm(6, 2)), features(shape)), 1e-5)
 
 
-SCENARIOS = [recurrence, streaming, long_sums]
+SCENARIOS = [recurrence, streaming, whole_tiles, long_sums]
 
 if __name__ == "__main__":
     torch.manual_seed(0)
