@@ -15,7 +15,8 @@ from .tiles import TILES, Tile
 TENSORS = ("x", "y", "weight", "bias", "mean", "matrix", "var", "alpha_on_device", "state", "scratch")
 RATES = Rates._fields
 
-_SMALL_PRODUCT = 512  # the largest order at which 64 × 64 tiles would leave multiprocessors idle
+_SMALL_PRODUCT = 256  # the largest order at which no multiprocessor gets a second 32 × 32 tile
+_MEDIUM_PRODUCT = 512  # the largest order at which 64 × 64 tiles would leave multiprocessors idle
 _ELEMENTWISE = Tile(block=TILE, warps=8, stages=1, precision="")
 _CENTRE = Tile(block=256, warps=8, stages=1, precision="")
 _REDUCE = Tile(block=0, warps=4, stages=1, precision="")
@@ -159,13 +160,9 @@ class Plan:
 
     @staticmethod
     def _product_tile(order: int) -> Tile:
-        return TILES[
-            "small_product"
-            if order <= 256
-            else "wide_product"
-            if order <= _SMALL_PRODUCT
-            else "large_product"
-        ]
+        if order <= _SMALL_PRODUCT:
+            return TILES["small_product"]
+        return TILES["medium_product" if order <= _MEDIUM_PRODUCT else "large_product"]
 
     def _newton_schulz(self, tile: Tile, difference: bool) -> list[Launch]:
         """Step 0 has no product for P or U, and the last step needs no Q, M or D."""
@@ -205,10 +202,7 @@ class Plan:
             self._reserve(U=(2, *self._matrices), D=(2, *self._matrices))
             self._reserve(F=self._matrices, V=(groups, ld, width))
         # Chosen by the width alone, so that a new batch size compiles nothing.
-        small, wide = (
-            TILES["small_product"],
-            TILES["wide_product" if width <= _SMALL_PRODUCT else "large_product"],
-        )
+        small, wide = TILES["small_product"], self._product_tile(max(width, _MEDIUM_PRODUCT))
         applying = groups * (ld // wide.block) * (width // wide.block), 1 + running
         launches = [
             self._launch(sample_side.centre, (strips,), _CENTRE),

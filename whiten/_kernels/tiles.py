@@ -21,10 +21,10 @@ TILES = {
     "moments_bfloat16": Tile(block=64, warps=4, stages=3, precision="bf16x3", programs=2),
     "apply": Tile(block=64, warps=4, stages=3, precision="tf32x3", depth=32, programs=2),
     "apply_bfloat16": Tile(block=64, warps=4, stages=3, precision="bf16x3", depth=32, programs=2),
-    # Triton has miscompiled chained 64-row products on Hopper with 8 warps, so no tile has more than 4.
+    # Triton has miscompiled chained 64-row products on Hopper with 8 warps, so no such tile has more than 4.
     "whole": Tile(block=64, warps=4, stages=1, precision="tf32x3"),
-    # Small tiles, to give every multiprocessor work at n = 256. Each warp takes 16 rows; more would repeat.
+    # Small tiles, to give every multiprocessor work at n = 256. Without layers a warp takes 16 rows.
     "small_product": Tile(block=32, warps=8, stages=3, precision="tf32x3", depth=16, layers=8),
-    "wide_product": Tile(block=32, warps=4, stages=3, precision="tf32x3", depth=16, layers=4),
+    "medium_product": Tile(block=32, warps=4, stages=3, precision="tf32x3", depth=16, layers=4),
     "large_product": Tile(block=64, warps=4, stages=3, precision="tf32x3", depth=32),
 }
