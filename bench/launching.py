@@ -17,11 +17,11 @@ from whiten import _dispatch
 from whiten._kernels import backward, runtime
 from whiten._kernels.runtime import Launching
 
-NEVER, ROUNDS, WARM_UP_CALLS = 2**30, 3, 12
+ROUNDS, WARM_UP_CALLS = 3, 12
 STYLES = {
-    "one by one": Launching(overlap=False, graph_from=NEVER),
-    "overlapping": Launching(overlap=True, graph_from=NEVER),
-    "replayed": Launching(overlap=False, graph_from=1),
+    "one by one": Launching(),
+    "overlapping": Launching(overlap=True),
+    "replayed": Launching(graph_from=1),
     "both": Launching(overlap=True, graph_from=1),
 }
 

@@ -6,7 +6,7 @@ import torch
 from cases import features, noise
 from cuda_on_cpu import layers
 
-from whiten._kernels import backward
+from whiten._kernels import backward, runtime
 from whiten._problem import ITER_NORM, Buffers, Problem, Rates, Settings
 
 pytestmark = cuda_on_cpu.needs_source
@@ -41,7 +41,8 @@ class Backward:
 
 
 @pytest.fixture
-def call():
+def call(monkeypatch):
+    monkeypatch.setattr(runtime, "launching", lambda device: runtime.Launching(overlap=True, graph_from=5))
     backward._plan.cache_clear()
     with layers.cuda_backward(cuda_on_cpu.load()):
         yield Backward()

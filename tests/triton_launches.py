@@ -105,6 +105,7 @@ class Machine:
             (runtime, "multiprocessors", lambda device: 132),
             (runtime, "extension", lambda: extension),
             (runtime, "can_overlap", lambda device: True),
+            (runtime, "launching", lambda device: runtime.Launching(overlap=True)),
             (runtime, "current_stream", self.streams.__getitem__),
             (_dispatch, "has_kernels", lambda device: True),
             (_sync, "group_name", lambda sync, group: "ranks" if sync else ""),

@@ -88,7 +88,9 @@ def _report(case: _Case, device: torch.device) -> bool:
     except Exception as failure:  # one broken kernel must not hide the state of the others
         print(f"{label} FAILED: {type(failure).__name__}: {failure}", flush=True)
         return False
-    wrong = [f"{name} is off by {error:.1e}" for name, error, allowed in comparisons if not error <= allowed]
+    wrong = dict.fromkeys(
+        f"{name} is off by {error:.1e}" for name, error, allowed in comparisons if not error <= allowed
+    )
     worst = max(error for _, error, _ in comparisons)
     print(label, f"MISMATCH: {', '.join(wrong)}" if wrong else f"ok, error {worst:.1e}", flush=True)
     return not wrong
@@ -107,13 +109,15 @@ def _compare(case: _Case, device: torch.device) -> list[tuple[str, float, float]
     reference = copy.deepcopy(layer.train(case.training)).double()
     layer.fused = True  # type: ignore[assignment]
     exact = _step(reference, x.double(), dy.double())
+    layer, x, dy = layer.to(device), x.to(device), dy.to(device)
+    first, second = _step(copy.deepcopy(layer), x, dy), _step(layer, x, dy)  # launched in different ways
     return [
         (
             name,
             _error(value, exact[name]),
             max(_TOLERANCE, 2 * _error(exact[name].to(value.dtype), exact[name])),
         )
-        for name, value in _step(layer.to(device), x.to(device), dy.to(device)).items()
+        for name, value in (*first.items(), *second.items())
     ]
 
 

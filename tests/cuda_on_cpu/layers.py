@@ -37,7 +37,6 @@ def cuda_backward(extension, multiprocessors=2, stream=0, backward=backward):
     device = {
         "extension": lambda: extension,
         "multiprocessors": lambda device: multiprocessors,
-        "can_overlap": lambda device: True,
         "current_stream": lambda device: stream,
     }
     backend = SimpleNamespace(forward=forward, backward=backward)

@@ -11,8 +11,8 @@ import torch
 class Launching(NamedTuple):
     """How a series of kernels reaches the GPU; see csrc/plan.h."""
 
-    overlap: bool
-    graph_from: int = 5
+    overlap: bool = False
+    graph_from: int = 2**30  # never
 
 
 @functools.cache
@@ -31,7 +31,8 @@ def can_overlap(device: int) -> bool:
 
 
 def launching(device: int) -> Launching:
-    return Launching(can_overlap(device))
+    """One by one, until `bench/launching.py` has shown on a GPU that another way is faster."""
+    return Launching()
 
 
 def current_stream(device: int) -> int:
