@@ -1,5 +1,6 @@
 import copy
 import functools
+import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from lightly import loss as lightly_loss
 from ssl_experiment import capturable, encoder, methods, training
 from ssl_experiment.augment import NOISE_PER_VIEW, Augment, recipe
+from ssl_experiment.branches import Branches
 from ssl_experiment.settings import METHODS, parse_run
 from ssl_experiment.step import CapturedStep, Step
 
@@ -174,6 +176,11 @@ def test_capturable_losses_equal_lightlys(name):
         torch.testing.assert_close(*results)
 
 
+def with_branches(step):
+    step.branches = Branches(step.method, most=4).open
+    return step
+
+
 def run_across_epochs(step, train_on, method, device="cpu"):
     losses = []
     for index in range(12):
@@ -188,12 +195,23 @@ def test_a_replayed_step_equals_the_eager_one(method, monkeypatch):
     counts = SimpleNamespace(captures=0, replays=0)
     emulate_cuda_graphs(monkeypatch, counts)
     flags = f"--method {method} --whiten iternorm-reference"
-    eager, captured = make_step(flags, captured=True), make_step(flags, captured=True)
+    eager, captured = make_step(flags, captured=True), with_branches(make_step(flags, captured=True))
     assert run_across_epochs(captured, CapturedStep(captured), method) == run_across_epochs(
         eager, eager, method
     )
     torch.testing.assert_close(captured.method.state_dict(), eager.method.state_dict(), rtol=0, atol=0)
     assert (counts.captures, counts.replays) == ((2, 6) if method == "dino" else (1, 9))
+
+
+def test_the_second_view_waits_for_the_first_at_each_layer_with_statistics(monkeypatch):
+    emulate_cuda_graphs(monkeypatch, None)
+    stream, waited, events = torch.cuda.current_stream(), [], itertools.count()
+    stream.record_event, stream.wait_event = lambda: next(events), waited.append
+    step = with_branches(make_step("--method simclr --whiten iternorm-reference", captured=True))
+    step(*make_batch("simclr", 0))
+    norms = sum(hasattr(layer, "running_mean") for layer in step.method.modules())
+    assert waited == list(range(norms))
+    assert not any(layer._forward_hooks or layer._forward_pre_hooks for layer in step.method.modules())
 
 
 def test_the_emulated_graph_rejects_lightlys_own_ntxent(monkeypatch):
