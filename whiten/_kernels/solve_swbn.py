@@ -84,7 +84,7 @@ def swbn_whole(
     tl.debug_barrier()  # s is read back where it is needed: a thread would compute and keep up to 32 values
     old, scale = tl.load(matrix + at, inside, 0.0), tl.load(s + channel, exists, 0.0)
     WR = dot(old * scale[None, :], tl.load(cov + at, inside, 0.0), PRECISION) * scale[None, :]
-    E = dot(WR, tl.trans(old), PRECISION) - tl.where(exists[:, None], identity(index, index), 0.0)
+    E = dot(WR, tl.trans(old), PRECISION) - identity(tl.where(exists, index, -1), index)
     step = _step_size(alpha, alpha_on_device)
     if FROBENIUS:
         change = dot(_over_norm(step, tl.sum(E * E)) * E, WR, PRECISION)
