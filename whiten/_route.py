@@ -5,12 +5,11 @@ from collections.abc import Hashable
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from . import _checks, _dispatch, _ops, _reference, _replay, _shortcut
 from ._autograd import apply
 from ._problem import RUNNING, ZCA, Buffers, Rates, Settings, pose
-from ._tracing import is_exporting
+from ._tracing import is_exporting, is_traced, is_transformed
 
 
 def whiten(
@@ -65,7 +64,7 @@ def _run(
     x = x.resolve_neg()
     weight = weight if weight is None else weight.contiguous()
     bias = bias if bias is None else bias.contiguous()
-    if _is_traced(x) or not _are_plain(buffers, x):
+    if is_traced() or not _are_plain(buffers, x):
         y, updated = _ops.whiten(x, weight, bias, _as_plain(_guarded(buffers, settings), x), settings, rates)
         _store(buffers, updated)
         return y
@@ -77,13 +76,7 @@ def _run(
 
 def _needs_plain_operations(x: Tensor) -> bool:
     """Exported graphs must run without this package, and function transforms must see every operation."""
-    if is_exporting() or torch._C._are_functorch_transforms_active():
-        return True
-    return x.is_meta or torch.jit.is_tracing() or forward_ad._current_level >= 0
-
-
-def _is_traced(x: Tensor) -> bool:
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+    return is_exporting() or x.is_meta or is_transformed()
 
 
 def _buffer_dtype(x: Tensor) -> torch.dtype:

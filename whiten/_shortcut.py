@@ -1,16 +1,15 @@
 """Lets an eager call skip its checks and routing when one just like it has passed them.
 
-Only calls to the kernels are remembered. On a GPU the checks would take longer than the kernels do.
+Only calls to the kernels are remembered: elsewhere the arithmetic dwarfs the checks.
 """
 
 from collections.abc import Hashable
 
-import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from . import _dispatch
 from ._problem import Buffers, Problem
+from ._tracing import is_traced, is_transformed
 
 _REMEMBERED = 1024
 _problems: dict[Hashable, Problem] = {}
@@ -20,13 +19,7 @@ def signature(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, buffers: Buffers, *choices: object
 ) -> Hashable | None:
     """All that the checks and the routing look at, but for the rates. None if there is no shortcut."""
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or forward_ad._current_level >= 0
-    ):
+    if is_traced() or is_transformed():
         return None
     try:
         found = [type(x), x.shape, x.stride(), x.dtype, x.device, x.is_neg(), *choices, *map(type, choices)]
