@@ -71,7 +71,7 @@ def choices(entry: str, tile: Tile) -> dict[str, Sequence[Any]]:
 
 def is_safe(tile: Tile) -> bool:
     """Triton has miscompiled chained products of 64 rows with 8 warps."""
-    return tile.warps < 8 or tile.block != 64 or tile.layers > 1
+    return tile.warps < 8 or tile.block > 64 or tile.layers > 1
 
 
 def neighbours(entry: str, tile: Tile) -> list[Tile]:
