@@ -30,7 +30,7 @@ class Replays {
   }
 
  private:
-  static constexpr int kCallsBeforeGraph = 8;  // which costs about as much to make as that many calls
+  static constexpr int kCallsBeforeGraph = 8;  // so that addresses that rarely recur do not pay for one
   static constexpr size_t kRemembered = 64;    // layers of one shape share a plan, and so do their views
 
   // Keeps these calls from counting as errors against a capture that another thread has under way.

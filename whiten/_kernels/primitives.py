@@ -29,7 +29,7 @@ def follow_previous_kernel(OVERLAP: tl.constexpr) -> None:
 def _parts(a: Block, PRECISION: tl.constexpr) -> tuple[Block, Block]:
     """The leading bits of each value, rounded, and the rest. A NaN may lead with zero, but its rest is NaN.
 
-    Triton's own tf32x3 and its conversion to bfloat16 take about twice the instructions.
+    Triton's own tf32x3 and its conversion to bfloat16 take more instructions.
     """
     unit: tl.constexpr = 1 << (16 if PRECISION == "bf16x3" else 13)
     high = ((a.to(tl.int32, bitcast=True) + unit // 2) & -unit).to(tl.float32, bitcast=True)
@@ -74,7 +74,7 @@ def lopsided_gram(a: Block, PRECISION: tl.constexpr) -> Block:
 
 @triton.jit
 def _sum_of_layers(layers: Block) -> Block:
-    """Over axis 0, which runs across warps. Moving it into each thread's registers beats `tl.sum`."""
+    """Over axis 0, which runs across warps. One change of layout moves it into each thread's registers."""
     parts = tl.permute(layers, 1, 2, 0)
     for _ in tl.static_range(4):
         if parts.shape[2] > 1:
