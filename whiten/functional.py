@@ -2,15 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ._core import checkpointing, checks, route
 from ._core.operands import Buffers
-from ._core.precision import working_dtype
 from ._core.route import Request
 from ._core.sync import group_name
-from ._solvers import roots
+from ._linalg.roots import inv_sqrt, sqrt
 from ._solvers.newton_schulz import MAX_T, PLAIN
 from ._solvers.swbn import for_mode
 
@@ -82,34 +80,3 @@ def swbn(
     )
     whiten = checkpointing.whiten if training else route.whiten
     return whiten(request, x, weight, bias, Buffers(running_mean, whitening, running_var), hyper)
-
-
-def inv_sqrt(a: Tensor, T: int | None = 5) -> Tensor:
-    """The inverse square root of symmetric positive semi-definite matrices (..., n, n), by products alone.
-
-    With `T=None` it has converged for every eigenvalue above 1e-6 of the Frobenius norm (1e-14 in float64),
-    and gives smaller ones a finite gain. A number takes that many of IterNorm's steps, and is not the root:
-    an eigenvalue λ has converged once 2.25^T exceeds about 10 tr(a)/λ, and smaller ones get a gain of at
-    most 1.5^T/√tr(a). It is differentiable to any order.
-    """
-    return _root(a, T, inverse=True)
-
-
-def sqrt(a: Tensor, T: int | None = None) -> Tensor:
-    """The square root of symmetric positive semi-definite matrices (..., n, n). `inv_sqrt` describes T.
-
-    Its gradient is finite at repeated and zero eigenvalues too.
-    """
-    return _root(a, T, inverse=False)
-
-
-def _root(a: Tensor, T: int | None, inverse: bool) -> Tensor:
-    checks.floating("a", a)
-    T = None if T is None else checks.integer("T", T, 0, MAX_T)
-    if a.dim() < 2 or a.shape[-1] != a.shape[-2]:
-        raise ValueError(f"a must hold square matrices (..., n, n), got shape {tuple(a.shape)}")
-    if a.numel() == 0:
-        return a.clone()
-    wide = a.to(working_dtype(a, torch.promote_types(a.dtype, torch.float32)))
-    root = roots.converged(wide, a.dtype, inverse) if T is None else roots.stepped(wide, T, inverse)
-    return root.to(a.dtype)

@@ -5,12 +5,45 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .newton_schulz import NewtonSchulz, Step
-from .schedule import SCALED, converging
+from .._core import checks
+from .._core.precision import working_dtype
+from .._solvers.newton_schulz import MAX_T, NewtonSchulz, Step
+from .._solvers.schedule import SCALED, converging
 
 # The solver, and how far below zero an eigenvalue may lie, as a share of the norm, without diverging in it.
 _SINGLE = SCALED, 2e-7
 _DOUBLE = converging(1e-14, 1e-14), 2e-15
+
+
+def inv_sqrt(a: Tensor, T: int | None = 5) -> Tensor:
+    """The inverse square root of symmetric positive semi-definite matrices (..., n, n), by products alone.
+
+    With `T=None` it has converged for every eigenvalue above 1e-6 of the Frobenius norm (1e-14 in float64),
+    and gives smaller ones a finite gain. A number takes that many of IterNorm's steps, and is not the root:
+    an eigenvalue λ has converged once 2.25^T exceeds about 10 tr(a)/λ, and smaller ones get a gain of at
+    most 1.5^T/√tr(a). It is differentiable to any order.
+    """
+    return _root(a, T, inverse=True)
+
+
+def sqrt(a: Tensor, T: int | None = None) -> Tensor:
+    """The square root of symmetric positive semi-definite matrices (..., n, n). `inv_sqrt` describes T.
+
+    Its gradient is finite at repeated and zero eigenvalues too.
+    """
+    return _root(a, T, inverse=False)
+
+
+def _root(a: Tensor, T: int | None, inverse: bool) -> Tensor:
+    checks.floating("a", a)
+    T = None if T is None else checks.integer("T", T, 0, MAX_T)
+    if a.dim() < 2 or a.shape[-1] != a.shape[-2]:
+        raise ValueError(f"a must hold square matrices (..., n, n), got shape {tuple(a.shape)}")
+    if a.numel() == 0:
+        return a.clone()
+    wide = a.to(working_dtype(a, torch.promote_types(a.dtype, torch.float32)))
+    root = converged(wide, a.dtype, inverse) if T is None else stepped(wide, T, inverse)
+    return root.to(a.dtype)
 
 
 def stepped(a: Tensor, T: int, inverse: bool) -> Tensor:

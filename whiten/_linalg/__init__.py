@@ -1,0 +1,1 @@
+"""Functions of matrices that the user gives: roots and the polar factor."""
