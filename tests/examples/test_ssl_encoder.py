@@ -1,14 +1,11 @@
 """Using the encoder of a finished run."""
 
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
-import timm
 import torch
 from PIL import Image
-from released import usage
 from ssl_experiment.encoder import Encoder
 from ssl_experiment.settings import WHITENINGS, Settings
 from ssl_experiment.trained import load_encoder
@@ -68,17 +65,6 @@ def test_format_one_is_migrated(images, run, tmp_path):
     assert torch.equal(load_encoder(old).on_files(paths), expected) and load_encoder(old).classes is None
     with pytest.raises(UserError, match="no recalibrated statistics"):
         load_encoder(old, statistics="recalibrated")
-
-
-def test_an_encoder_that_the_release_wrote_gives_the_features_that_it_recorded(tmp_path):
-    if not timm.is_model(usage.BACKBONE):
-        timm.models.register_model(usage.released_tiny_net)
-    folder = Path(usage.__file__).with_name("0.1.0") / "ssl/finished/supervised"
-    paths = sorted(usage.write_images(tmp_path).glob("test/*/*"))
-    features = load_encoder(folder / "encoder.pt").on_files(paths)
-    assert whiten.metrics.mean_std(features) == pytest.approx(
-        record_in(folder)["final"]["running"]["std"], rel=1e-4
-    )
 
 
 @pytest.mark.parametrize(

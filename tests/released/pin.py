@@ -13,9 +13,10 @@ import usage
 from torch import nn
 
 import whiten
-from whiten import SWBN, IterNorm, ZCANorm
+from whiten import SWBN, CholeskyNorm, InstanceWhitening, IterNorm, Whitener, ZCANorm
 
 ROWS, FEW_ROWS, MAPS, TOKENS = (24, 8), (6, 8), (4, 8, 3, 3), (4, 6, 8)
+DOUBLE = {"dtype": torch.float64}  # for the 11 steps of exact ZCA, which amplify rounding to the tolerance
 # The layer, its arguments, the shape of its input, and the training steps before it is saved.
 LAYERS = {
     "iternorm": ("IterNorm", {"num_features": 8}, ROWS, 3),
@@ -24,43 +25,70 @@ LAYERS = {
     "swbn-fro": ("SWBN", {"num_features": 8, "alpha": 0.02, "criterion": "fro", "max_trace": 7.5}, ROWS, 3),
     "swbn-dense": ("SWBN", {"num_features": 8, "num_groups": 2, "alpha": 0.02, "affine": "dense"}, MAPS, 3),
     "zcanorm": ("ZCANorm", {"num_features": 8}, ROWS, 3),
+    "zcanorm-newton-schulz": ("ZCANorm", {"num_features": 8, "solver": "newton_schulz"} | DOUBLE, ROWS, 3),
+    "choleskynorm": ("CholeskyNorm", {"num_features": 8}, ROWS, 3),
+    "choleskynorm-shrunk": ("CholeskyNorm", {"num_features": 8, "shrinkage": 0.2, "bias": False}, ROWS, 3),
+    "iternorm-dense": ("IterNorm", {"num_features": 8, "num_groups": 2, "affine": "dense"}, MAPS, 3),
+    "instancewhitening": ("InstanceWhitening", {"num_features": 8, "num_groups": 2}, MAPS, 3),
+    "instancewhitening-lazy": ("InstanceWhitening", {"num_channels": 2, "T": None} | DOUBLE, MAPS, 3),
 } | {
     f"{kind.lower()}-{name}": (kind, arguments, shape, steps)
-    for kind in ("IterNorm", "SWBN", "ZCANorm")
+    for kind in ("IterNorm", "SWBN", "ZCANorm", "CholeskyNorm")
     for name, arguments, shape, steps in [
         ("groups", {"num_features": 8, "num_groups": 2, "momentum": 0.3}, MAPS, 3),
+        ("cumulative", {"num_features": 8, "momentum": None}, ROWS, 3),
         ("untracked", {"num_features": 8, "track_running_stats": False}, ROWS, 3),
         ("lazy", {"num_channels": 4, "channel_axis": -1}, TOKENS, 3),
         ("unsized", {}, ROWS, 0),
     ]
 }
+# The arguments, the shape of a batch, and how many batches are fitted.
+WHITENERS = {
+    "zca": ({}, ROWS, 100),
+    "pca": ({"method": "pca", "n_components": 3, "eps": 0.1}, ROWS, 100),
+    "cholesky": ({"num_features": 8, "method": "cholesky", "channel_axis": -1}, TOKENS, 100),
+    "few-samples": ({}, FEW_ROWS, 1),
+}
 
-RUN = (
-    f"--encoder {usage.BACKBONE} --steps 4 --batch-size 8 --eval-every 1 --probe-epochs 2 --workers 0 "
-    "--accelerator cpu --no-progress"
+EVERY_RUN = "--steps 4 --eval-every 1 --workers 0 --accelerator cpu --no-progress"
+SSL = f"--encoder {usage.BACKBONE} --batch-size 8 --probe-epochs 2"
+CLASSIFICATION = f"--model {usage.BACKBONE} --batch-size 8 --calibration-images 16"
+FEW_SHOT = (
+    "--image-size 16 --norm-group-size 4 --ways 3 --shots 2 --queries 4 --test-queries 2 "
+    "--test-episodes 4 --curve-episodes 2 --calibration-images 16 --lr 1e-4"
 )
 RUNS = {
-    "supervised": "--whiten iternorm --norm swbn --norm-group-size 4",
-    "byol": "--whiten iternorm",
-    "simclr": "--whiten none",
-    "swav": "--whiten swbn",
-    "dino": "--whiten iternorm-published",
-    "vicreg": "--whiten iternorm-reference",
-    "barlow": "--norm iternorm",
+    "ssl": {
+        "supervised": f"--method supervised --whiten iternorm --norm swbn --norm-group-size 4 {SSL}",
+        "byol": f"--method byol --whiten cholesky --whiten-group-size 2 --norm iternorm {SSL}",
+    },
+    "classification": {
+        "iternorm": f"--norm iternorm {CLASSIFICATION}",
+        "swbn": f"--norm swbn {CLASSIFICATION}",
+        "zca": f"--norm zca --norm-group-size 4 {CLASSIFICATION}",
+    },
+    "few_shot": {
+        "protonet": f"--method protonet --norm swbn {FEW_SHOT}",
+        "can": f"--method can --backbone conv4 --episodes-per-step 1 --norm iternorm {FEW_SHOT}",
+    },
 }
 PERIOD = 61  # a prime, so that neighbouring rows of a head differ
 
 
 def batch(shape):
-    """Correlated along every axis, and off centre."""
+    """Correlated along every axis, off centre, and well conditioned, so that rounding stays small."""
     x = torch.randn(shape)
-    return x + 0.5 * x.roll(1, 1) + 0.5 * x.roll(1, -1) + 1
+    return x + 0.25 * x.roll(1, 1) + 0.25 * x.roll(1, -1) + 1
+
+
+def batch_for(model, shape):
+    return batch(shape).to(next(model.parameters(), torch.empty(0)).dtype)
 
 
 def trained(model, shape, steps=3):
     optimiser = torch.optim.SGD(model.parameters(), 0.2) if list(model.parameters()) else None
     for _ in range(steps):
-        y = model(batch(shape))
+        y = model(batch_for(model, shape))
         if optimiser:
             (y - torch.randn_like(y)).square().mean().backward()
             optimiser.step()
@@ -77,10 +105,26 @@ def pin_state_dicts(out):
     for name, (kind, arguments, shape, steps) in LAYERS.items():
         layer = trained(getattr(whiten, kind)(**arguments), shape, steps)
         torch.save(layer.state_dict(), out / f"{name}.pt")
-        x = batch(shape)
+        x = batch_for(layer, shape)
         cases[name] = {"layer": kind, "arguments": arguments, "x": x}
         cases[name]["seen"] = usage.evaluate_and_train(layer, x)
     torch.save(cases, out / "expected.pt")
+
+
+def pin_whiteners(out):
+    cases = {}
+    for name, (arguments, shape, batches) in WHITENERS.items():
+        whitener = Whitener(**arguments)
+        for _ in range(batches):
+            whitener.partial_fit(batch(shape))
+        torch.save(whitener, out / f"{name}-unsolved.pt")
+        torch.save(whitener.state_dict(), out / f"{name}-state.pt")  # which solves it
+        torch.save(whitener, out / f"{name}.pt")
+        x = batch(shape)
+        cases[name] = {"arguments": arguments, "x": x, "seen": usage.transform_and_fit(whitener, x)}
+    torch.save(cases, out / "expected.pt")
+    torch.save(Whitener(method="pca", n_components=3), out / "unfitted.pt")
+    torch.save(Whitener(method="pca", n_components=3).state_dict(), out / "unfitted-state.pt")
 
 
 def convolutions(*norms):
@@ -99,6 +143,11 @@ def head():
     return trained(nn.Sequential(nn.Linear(8, 8, bias=False), IterNorm(8)), ROWS)
 
 
+def projection():
+    """`fold` makes a ChannelProjection."""
+    return nn.Sequential(nn.Tanh(), Whitener(method="pca", n_components=3).fit(batch(ROWS)))
+
+
 def pin_models(out):
     def lazy():
         return convolutions(IterNorm(), SWBN(num_channels=4), ZCANorm(num_groups=2))
@@ -113,7 +162,12 @@ def pin_models(out):
         IterNorm(8, T=4, eps=1e-3, momentum=0.5, channel_axis=-1, fused=False),
     )
     untracked = convolutions(*(kind(8, track_running_stats=False) for kind in (IterNorm, SWBN, ZCANorm)))
+    exact = convolutions(CholeskyNorm(8, 2, momentum=None), ZCANorm(8, 2, solver="newton_schulz", bias=False))
+    frozen = whiten.freeze(trained(convolutions(IterNorm(8), SWBN(8, alpha=0.02)), MAPS))
     models = {
+        "exact": (trained(exact.double(), MAPS), MAPS),
+        "instance": (trained(convolutions(InstanceWhitening(8, 2)), MAPS), MAPS),
+        "frozen": (frozen, MAPS),
         "every-layer": (every_layer(), MAPS),
         "head": (head(), ROWS),
         "options": (trained(options, TOKENS), TOKENS),
@@ -126,15 +180,20 @@ def pin_models(out):
     cases = {}
     for name, (model, shape) in models.items():
         torch.save(model, out / f"{name}.pt")
-        x = batch(shape)
-        cases[name] = {"x": x, "repr": repr(model), "folds": name != "untracked"}
+        x = batch_for(model, shape)
+        cases[name] = {"x": x, "repr": repr(model), "folds": name not in ("untracked", "instance")}
         cases[name]["seen"] = usage.evaluate_and_train(model, x)
     torch.save(cases, out / "expected.pt")
+    torch.save(projection(), out / "projection.pt")  # for its folded state dict
 
 
 def pin_folded(out):
     cases = {}
-    for name, model, shapes in [("every-layer", every_layer(), [MAPS]), ("head", head(), [ROWS, (2, 8, 8)])]:
+    for name, model, shapes in [
+        ("every-layer", every_layer(), [MAPS]),
+        ("head", head(), [ROWS, (2, 8, 8)]),
+        ("projection", projection(), [ROWS]),
+    ]:
         folded = whiten.fold(model)
         torch.save(folded, out / f"{name}.pt")
         torch.save(folded.state_dict(), out / f"{name}-state.pt")
@@ -153,39 +212,46 @@ def pin_exported(out):
     torch.save({"every-layer": {"x": x, "y": usage.evaluate(model, x)}}, out / "expected.pt")
 
 
-def make_compressible(checkpoint):
-    """The heads have up to four million weights. Each large tensor repeats its first values instead."""
-    content = torch.load(checkpoint, weights_only=True)
-    for tensors in (content["model"], *content["optimizer"].values()):
+def make_compressible(file):
+    """Heads and backbones have up to four million weights. Each large tensor repeats its first values."""
+    content = torch.load(file, weights_only=True)
+    for tensors in (content["model"], *content.get("optimizer", {}).values()):
         for tensor in tensors.values():
-            if tensor.numel() >= 1024 or (tensor.dim() == 1 and len(tensor) > 2 * PERIOD):
-                values = tensor.view(-1)
+            if tensor.numel() >= usage.LARGE:
+                values = torch.as_strided(tensor, (tensor.numel(),), (1,))  # in the order of its memory
                 values.copy_(values[:PERIOD].repeat(len(values) // PERIOD + 1)[: len(values)])
-    torch.save(content, checkpoint)
+    torch.save(content, file)
+
+
+def pack(run, out):
+    out.mkdir(parents=True)
+    shutil.copy(run / "record.json", out)
+    for file in run.glob("*.pt"):
+        (out / f"{file.name}.xz").write_bytes(lzma.compress(file.read_bytes()))
 
 
 def pin_runs(out, source, scratch):
-    images = usage.write_images(scratch)
-    flags = {method: f"--method {method} {own} {RUN}" for method, own in RUNS.items()}
-    for method in RUNS:
-        run, stopped, finished = scratch / method, out / "stopped" / method, out / "finished" / method
-        usage.train(images, run, f"{flags[method]} --time-limit 1e-9", source)  # stops after one step
-        if method != "supervised":
-            make_compressible(run / "checkpoint.pt")
-        stopped.mkdir(parents=True)
-        shutil.copy(run / "record.json", stopped)
-        (stopped / "checkpoint.pt.xz").write_bytes(
-            lzma.compress((run / "checkpoint.pt").read_bytes(), preset=1)
-        )
-        usage.train(images, run, flags[method], source)
-        shutil.copytree(run, finished, ignore=shutil.ignore_patterns(".lock"))
+    experiment = out.name
+    images = usage.write_images(scratch, experiment)
+    flags = {name: f"{own} {EVERY_RUN}" for name, own in RUNS[experiment].items()}
+    outputs = {}
+    for name in flags:
+        run = scratch / name
+        usage.train(experiment, images, run, f"{flags[name]} --time-limit 1e-9", source)  # one step
+        make_compressible(run / "checkpoint.pt")
+        pack(run, out / "stopped" / name)
+        usage.train(experiment, images, run, flags[name], source)
+        if experiment == "few_shot":
+            make_compressible(run / "model.pt")
+        pack(run, out / "finished" / name)
+        outputs[name] = {
+            statistics: usage.outputs(experiment, run, images, statistics, source)
+            for statistics in ("running", "recalibrated")
+        }
     write_json(out / "flags.json", flags)
-    (out / "report.txt").write_text(usage.ssl_report(out / "finished", scratch / "report", source), "utf-8")
-
-
-def pin_benchmarks(out, source, scratch):
-    shutil.copytree(source / "bench" / "results", out, dirs_exist_ok=True)
-    (out / "report.txt").write_text(usage.bench_report(out, scratch / "root", source), "utf-8")
+    torch.save(outputs, out / "outputs.pt")
+    report = usage.report(experiment, out / "finished", scratch / "report", source)
+    (out / "report.txt").write_text(report, "utf-8")
 
 
 def signatures():
@@ -217,7 +283,7 @@ def commands(source):
             described["default"] = str(action.default)
         return described
 
-    scripts = sorted([*source.glob("bench/*.py"), *source.glob("examples/*/*.py")])
+    scripts = [source / "bench" / "overhead.py", *sorted(source.glob("examples/*/*.py"))]
     return {
         command: {
             flag: describe(flag, action) for flag, action in usage.arguments_of(command, source).items()
@@ -231,7 +297,8 @@ def main():
     parser.add_argument("source", type=Path, help="the release's source, for its bench/ and examples/")
     parser.add_argument("commit", help="the release's commit")
     arguments = parser.parse_args()
-    source, out = arguments.source.resolve(), Path(__file__).with_name(whiten.__version__)
+    source = arguments.source.resolve()
+    out = Path(__file__).with_name(f"{whiten.__version__}-{arguments.commit}")
     if Path(whiten.__file__).parents[1] == usage.CHECKOUT:
         parser.error("this checkout's whiten was imported: install the release, and unset PYTHONPATH")
     if out.exists():
@@ -243,14 +310,15 @@ def main():
         return out / name
 
     pin_state_dicts(folder("state_dicts"))
+    pin_whiteners(folder("whiteners"))
     pin_models(folder("models"))
     pin_folded(folder("folded"))
     pin_exported(folder("exported"))
     write_json(out / "signatures.json", signatures())
     write_json(out / "commands.json", commands(source))
-    with tempfile.TemporaryDirectory() as scratch:
-        pin_benchmarks(folder("bench"), source, Path(scratch))
-        pin_runs(folder("ssl"), source, Path(scratch))
+    for experiment in RUNS:
+        with tempfile.TemporaryDirectory() as scratch:
+            pin_runs(folder(experiment), source, Path(scratch))
     write_json(out / "release.json", {"commit": arguments.commit, "torch": torch.__version__.split("+")[0]})
 
 

@@ -11,6 +11,15 @@ VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 # A wider nargs takes all that the narrower one took.
 WIDER_NARGS = {None: ("?", "+", "*"), 0: ("?", "*"), "?": ("*",), "+": ("*",)}
 
+# What has changed on purpose. CHANGELOG.md gives the upgrade step for each.
+NEW_DEFAULTS = {
+    ("IterNorm", "momentum"): "auto",
+    ("ZCANorm", "momentum"): "auto",
+    ("CholeskyNorm", "momentum"): "auto",
+    ("functional.inv_sqrt", "T"): None,
+}
+NOW_BY_KEYWORD = {("Whitener.partial_fit", "mask")}  # scikit-learn passes y in its place
+
 
 @pytest.mark.parametrize(("folder", "name", "released"), each_case("signatures.json"))
 def test_old_calls_bind_as_they_did(folder, name, released):
@@ -21,11 +30,12 @@ def test_old_calls_bind_as_they_did(folder, name, released):
             assert kind in [parameter.kind for parameter in today.values()], f"{key} is gone"
             continue
         assert key in today, f"{key} is gone"
-        assert today[key].kind in (kind, Parameter.POSITIONAL_OR_KEYWORD), f"{key} is passed differently"
-        if kind in POSITIONAL:
-            assert list(today).index(key) == position, f"{key} has moved"
+        if (name, key) not in NOW_BY_KEYWORD:
+            assert today[key].kind in (kind, Parameter.POSITIONAL_OR_KEYWORD), f"{key} is passed differently"
+            assert kind not in POSITIONAL or list(today).index(key) == position, f"{key} has moved"
         if "default" in then:
-            assert today[key].default == then["default"], f"{key} has another default"
+            allowed = then["default"], NEW_DEFAULTS.get((name, key), then["default"])
+            assert today[key].default in allowed, f"{key} has another default"
     for key, parameter in today.items():
         if key not in released and parameter.kind not in VARIADIC:
             assert parameter.default is not Parameter.empty, f"the new {key} is required"
@@ -33,12 +43,7 @@ def test_old_calls_bind_as_they_did(folder, name, released):
 
 @pytest.mark.parametrize(("folder", "command", "released"), each_case("commands.json"))
 def test_old_command_lines_are_accepted(folder, command, released):
-    try:
-        today = arguments_of(command)
-    except ModuleNotFoundError as error:
-        if error.name != "triton":
-            raise
-        pytest.skip(f"{command} needs Triton")
+    today = arguments_of(command)
     for flag, then in released.items():
         assert flag in today, f"{flag} is gone"
         action = today[flag]

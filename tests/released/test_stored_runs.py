@@ -1,9 +1,7 @@
-"""Runs of examples/ssl and benchmark records of a release are resumed and reported."""
+"""The runs of a release's examples are resumed and reported, and their networks load."""
 
 import importlib.util
-import lzma
 import re
-import shutil
 
 import pytest
 from torch import nn
@@ -11,82 +9,91 @@ from torch import nn
 import whiten
 
 from . import usage
-from .usage import assert_same, load_tensors, read_json
+from .usage import assert_same, load_tensors, read_json, unpack
 
-each_release = pytest.mark.parametrize("release", usage.RELEASES, ids=lambda release: release.name)
-each_run = pytest.mark.parametrize(("folder", "method", "flags"), usage.each_case("ssl/flags.json"))
+EXTRA = ("timm", "lightly", "lightning", "torchvision", "matplotlib", "scipy")
+MISSING = [name for name in EXTRA if importlib.util.find_spec(name) is None]
+pytestmark = pytest.mark.skipif(bool(MISSING), reason=f"needs {', '.join(MISSING)}, from the extra test")
 
-
-def needs(*packages):
-    missing = [name for name in packages if importlib.util.find_spec(name) is None]
-    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}, from the extra test")
-
-
-needs_ssl = needs("timm", "lightly", "lightning", "torchvision", "matplotlib", "scipy")
+RUNS = usage.each_case("*/flags.json")
+each_run = pytest.mark.parametrize(("folder", "name", "flags"), RUNS)
 
 
 @pytest.fixture(scope="module")
 def images(tmp_path_factory):
-    return usage.write_images(tmp_path_factory.mktemp("images"))
+    return {name: usage.write_images(tmp_path_factory.mktemp(name), name) for name in usage.NETWORKS}
 
 
-def assert_keeps_figures(report, released):
-    def figures(text):
-        rows = "\n".join(line for line in text.splitlines() if line.startswith("|"))
-        return set(re.findall(r"\d+\.\d+", rows))
-
-    # Table II holds the paper's figures, not the runs', and is shown only beside runs on the paper's data.
-    expected = figures(released.read_text(encoding="utf-8").partition("## Table II")[0])
-    assert expected and not expected - figures(report)
+def weights_in(run, experiment):
+    content = load_tensors(run / usage.NETWORKS[experiment][0])
+    return content["encoder" if experiment == "ssl" else "model"]
 
 
-@needs_ssl
+def learnt(weights):
+    """Without the running statistics of whitening layers, which the releases kept by another rule."""
+    layers = [name.removesuffix("running_wm") for name in weights if name.endswith("running_wm")]
+    statistics = tuple(f"{layer}running_" for layer in layers)
+    return {k: v for k, v in weights.items() if not k.startswith(statistics) and v.numel() < usage.LARGE}
+
+
+@pytest.mark.slow
 @each_run
-def test_a_stopped_run_resumes_to_the_same_end(folder, method, flags, images, tmp_path):
-    stopped, finished = folder / "stopped" / method, folder / "finished" / method
-    shutil.copy(stopped / "record.json", tmp_path)
-    (tmp_path / "checkpoint.pt").write_bytes(lzma.decompress((stopped / "checkpoint.pt.xz").read_bytes()))
+def test_a_stopped_run_resumes_to_the_same_weights(folder, name, flags, images, tmp_path):
+    experiment = folder.name
+    resumed, finished = (unpack(folder / state / name, tmp_path / state) for state in ("stopped", "finished"))
 
-    usage.train(images, tmp_path, flags)
+    usage.train(experiment, images[experiment], resumed, flags)
 
-    record, expected = read_json(tmp_path / "record.json"), read_json(finished / "record.json")
+    record, expected = read_json(resumed / "record.json"), read_json(finished / "record.json")
     assert (record["status"], record["step"]) == ("finished", expected["step"])
     assert record["settings"].items() >= expected["settings"].items()
     assert len(record["sittings"]) == 2
     assert record["sittings"][0]["started"] == expected["sittings"][0]["started"]
     assert [point["step"] for point in record["curve"]] == [point["step"] for point in expected["curve"]]
     assert record["losses"] == pytest.approx(expected["losses"], rel=1e-5, abs=1e-5)
-    assert_same(*(load_tensors(run / "encoder.pt")["encoder"] for run in (tmp_path, finished)))
+    assert_same(weights_in(resumed, experiment), learnt(weights_in(finished, experiment)))
 
 
-@needs_ssl
 @each_run
-def test_a_finished_run_is_recognised_and_kept(folder, method, flags, images, tmp_path):
-    finished = folder / "finished" / method
-    shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
-    usage.train(images, tmp_path, flags)
-    for file in finished.iterdir():
-        assert (tmp_path / file.name).read_bytes() == file.read_bytes()
+def test_a_finished_run_is_recognised_and_kept(folder, name, flags, images, tmp_path):
+    before = {file: file.read_bytes() for file in unpack(folder / "finished" / name, tmp_path).iterdir()}
+    usage.train(folder.name, images[folder.name], tmp_path, flags)
+    assert {file: file.read_bytes() for file in before} == before
 
 
-@each_release
-def test_an_encoder_loads_into_the_public_layers(release):
+@pytest.mark.parametrize(("folder", "name", "expected"), usage.each_case("*/outputs.pt"))
+def test_a_trained_network_gives_the_same_outputs(folder, name, expected, images, tmp_path):
+    run = unpack(folder / "finished" / name, tmp_path)
+    found = {kind: usage.outputs(folder.name, run, images[folder.name], kind) for kind in expected}
+    assert_same(found, expected)
+
+
+@pytest.mark.parametrize(("folder", "name", "flags"), usage.each_case("ssl/flags.json"))
+def test_an_encoder_gives_the_features_that_its_run_recorded(folder, name, flags, images, tmp_path):
+    run = unpack(folder / "finished" / name, tmp_path)
+    features = usage.outputs("ssl", run, images["ssl"], "running")
+    recorded = read_json(run / "record.json")["final"]["running"]
+    assert whiten.metrics.mean_std(features) == pytest.approx(recorded["std"], rel=1e-4)
+
+
+@pytest.mark.parametrize("release", usage.RELEASES, ids=lambda release: release.name)
+def test_an_encoder_loads_into_the_public_layers(release, tmp_path):
     backbone = whiten.convert(usage.released_tiny_net(), whiten.SWBN, num_channels=4)
     encoder = nn.ModuleDict({"backbone": backbone, "whitening": whiten.IterNorm(8, affine=False)})
-    weights = load_tensors(release / "ssl" / "finished" / "supervised" / "encoder.pt")["encoder"]
+    weights = weights_in(unpack(release / "ssl" / "finished" / "supervised", tmp_path), "ssl")
     encoder.load_state_dict(weights)
     assert_same(encoder.state_dict(), weights, tolerance=0)
 
 
-@needs_ssl
-@each_release
-def test_the_ssl_report_reads_finished_runs(release, tmp_path):
-    report = usage.ssl_report(release / "ssl" / "finished", tmp_path)
-    assert_keeps_figures(report, release / "ssl" / "report.txt")
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "folder", sorted({run.values[0] for run in RUNS}), ids=lambda folder: "-".join(folder.parts[-2:])
+)
+def test_a_report_of_finished_runs_keeps_its_figures(folder, tmp_path):
+    def figures(text):
+        rows = "\n".join(line for line in text.splitlines() if line.startswith("|"))
+        return set(re.findall(r"\d+\.\d+", rows))
 
-
-@needs("matplotlib")
-@each_release
-def test_the_benchmark_report_reads_records(release, tmp_path):
-    report = usage.bench_report(release / "bench", tmp_path)
-    assert_keeps_figures(report, release / "bench" / "report.txt")
+    # Table II holds the paper's figures, not the runs', and is shown only beside runs on the paper's data.
+    expected = figures((folder / "report.txt").read_text(encoding="utf-8").partition("## Table II")[0])
+    assert expected and not expected - figures(usage.report(folder.name, folder / "finished", tmp_path))

@@ -3,8 +3,10 @@
 import argparse
 import contextlib
 import functools
+import importlib
 import inspect
 import json
+import lzma
 import os
 import runpy
 import sys
@@ -21,15 +23,23 @@ import whiten
 CHECKOUT = Path(__file__).parents[2]
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/release.json"))
 BACKBONE = "released_tiny_net"
+LARGE = 1024  # elements, from which pin.py may have replaced a run's tensor by one that compresses
+# For each experiment: the file of its trained network, and the module and function that load it.
+NETWORKS = {
+    "ssl": ("encoder.pt", "ssl_experiment.trained", "load_encoder"),
+    "classification": ("model.pt", "classification_experiment.models", "load_model"),
+    "few_shot": ("model.pt", "few_shot_experiment.models", "load_learner"),
+}
 
 
 def each_case(listing):
-    """(folder, name, case) for each entry of a file such as "models/expected.pt", in every release."""
+    """(folder, name, case) for each entry of files such as "models/expected.pt", in every release."""
     read = read_json if listing.endswith(".json") else load_tensors
     return [
-        pytest.param((release / listing).parent, name, case, id=f"{release.name}-{name}")
+        pytest.param(file.parent, name, case, id=f"{release.name}-{name}")
         for release in RELEASES
-        for name, case in read(release / listing).items()
+        for file in sorted(release.glob(listing))
+        for name, case in read(file).items()
     ]
 
 
@@ -53,10 +63,21 @@ def evaluate_and_train(model, x):
     x = x.clone().requires_grad_()
     y = model.train()(x)
     y.backward(torch.arange(y.numel(), dtype=y.dtype).cos().view(y.shape))
+    parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
     seen |= {"training": y.detach(), "gradient of the input": x.grad}
-    seen |= {f"gradient of {name}": parameter.grad for name, parameter in model.named_parameters()}
+    seen |= {f"gradient of {name}": parameter.grad for name, parameter in parameters.items()}
     seen |= {f"state {name}": tensor.clone() for name, tensor in model.state_dict().items()}
     return seen | {"evaluation after the step": evaluate(model, x)}
+
+
+def transform_and_fit(whitener, x):
+    """What can be seen of a fitted Whitener, before and after it is given `x` too."""
+    y = whitener.transform(x)
+    seen = {"y": y, "inverse": whitener.inverse_transform(y), "rank": torch.tensor(whitener.rank)}
+    seen |= {name: getattr(whitener, name).clone() for name in ("mean", "eigenvalues", "count")}
+    y = whitener.partial_fit(x).transform(x).flatten(1)
+    # Products of rows, since a new solution may give a principal direction either sign.
+    return seen | {"products after more data": y @ y.T, "count after more data": whitener.count.clone()}
 
 
 def assert_same(actual, expected, tolerance=1e-5):
@@ -111,51 +132,66 @@ def arguments_of(command, checkout=CHECKOUT):
     return by_flag | {f"position {index}": action for index, action in enumerate(positional)}
 
 
-def released_tiny_net(**_):
-    """A backbone for examples/ssl. timm's own smallest makes a checkpoint of over a megabyte."""
+def released_tiny_net(num_classes=0, **_):
+    """A network for the examples. timm's own smallest makes a checkpoint of over a megabyte."""
     return nn.Sequential(
         *(nn.Conv2d(3, 8, 3, 2, bias=False), nn.BatchNorm2d(8), nn.Tanh()),
         *(nn.Conv2d(8, 8, 3, 2, bias=False), nn.BatchNorm2d(8), nn.Tanh()),
         *(nn.AdaptiveAvgPool2d(1), nn.Flatten()),
+        *([nn.Linear(8, num_classes)] if num_classes else []),
     )
 
 
-def write_images(root):
-    """Three classes of stripes. A run knows its data by the files' sizes, which PPM fixes."""
-    noise = np.random.RandomState(0)  # whose stream NumPy has frozen
-    for split, count in (("train", 8), ("test", 4)):
-        for label in range(3):
-            folder = root / "stripes" / split / str(label)
-            folder.mkdir(parents=True)
-            for index in range(count):
-                pixels = noise.randint(0, 100, (32, 32, 3)).astype(np.uint8)
-                pixels[:: label + 2, :, label] += 150
-                (folder / f"{index}.ppm").write_bytes(b"P6 32 32 255\n" + pixels.tobytes())
-    return root / "stripes"
-
-
-def train(images, out, flags, checkout=CHECKOUT):
+def register_tiny_net():
     import timm
 
     if not timm.is_model(BACKBONE):
         timm.models.register_model(released_tiny_net)
-    run("examples/ssl/train.py", "--data", images, "--out", out, *flags.split(), checkout=checkout)
 
 
-def ssl_report(runs, out, checkout=CHECKOUT):
-    run("examples/ssl/report.py", runs, "--out", out, checkout=checkout)
+def write_images(root, experiment):
+    """Three classes of stripes a split. A run knows its data by the files' sizes, which PPM fixes."""
+    noise = np.random.RandomState(0)  # whose stream NumPy has frozen
+    for split, count in (("train", 8), ("test", 4)):
+        first = 3 if (experiment, split) == ("few_shot", "test") else 0
+        for label in range(first, first + 3):
+            folder = root / "stripes" / split / str(label)
+            folder.mkdir(parents=True)
+            for index in range(count):
+                pixels = noise.randint(0, 100, (32, 32, 3)).astype(np.uint8)
+                pixels[:: label + 2, :, label % 3] += 150
+                (folder / f"{index}.ppm").write_bytes(b"P6 32 32 255\n" + pixels.tobytes())
+    return root / "stripes"
+
+
+def unpack(stored, out):
+    """Copy a run's folder, in which large files are compressed."""
+    out.mkdir(exist_ok=True)
+    for file in stored.iterdir():
+        content = lzma.decompress(file.read_bytes()) if file.suffix == ".xz" else file.read_bytes()
+        (out / file.name.removesuffix(".xz")).write_bytes(content)
+    return out
+
+
+def train(experiment, images, out, flags, checkout=CHECKOUT):
+    register_tiny_net()
+    run(f"examples/{experiment}/train.py", "--data", images, "--out", out, *flags.split(), checkout=checkout)
+
+
+def report(experiment, runs, out, checkout=CHECKOUT):
+    run(f"examples/{experiment}/report.py", runs, "--out", out, checkout=checkout)
     return (out / "report.md").read_text(encoding="utf-8")
 
 
-def bench_report(records, root, checkout=CHECKOUT):
-    """The tables that bench/report.py makes of a folder of records."""
-    (root / "bench" / "results").mkdir(parents=True)
-    for record in records.glob("*.json"):
-        (root / "bench" / "results" / record.name).write_bytes(record.read_bytes())
-    (root / "docs").mkdir()
-    for page in (checkout / "docs").glob("*.md"):
-        (root / "docs" / page.name).touch()
-    sections = ("headline", "overhead", "layers", "host_time")
-    (root / "README.md").write_text("".join(f"<!-- bench:{s} -->\n<!-- /bench:{s} -->\n" for s in sections))
-    run("bench/report.py", "--root", root, checkout=checkout)
-    return (root / "README.md").read_text(encoding="utf-8")
+def outputs(experiment, folder, images, statistics, checkout=CHECKOUT):
+    """What the trained network in a run's folder makes of the test images."""
+    register_tiny_net()
+    file, module, function = NETWORKS[experiment]
+    with mock.patch.object(sys, "path", [str(checkout / "examples" / experiment), *sys.path]):
+        loaded = getattr(importlib.import_module(module), function)(folder / file, statistics=statistics)
+    paths = sorted(images.glob("test/*/*"))
+    if experiment != "few_shot":
+        return loaded.on_files(paths)
+    backbone, head = loaded
+    maps = backbone.on_files(paths)
+    return head(maps.unflatten(0, (3, 4))[None], maps[None]).detach()
