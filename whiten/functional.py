@@ -8,11 +8,12 @@ from ._core import checkpointing, checks, route
 from ._core.operands import Buffers
 from ._core.route import Request
 from ._core.sync import group_name
-from ._linalg.roots import inv_sqrt, sqrt
+from ._linalg.polar import orthogonalize
+from ._linalg.roots import inv_root, inv_sqrt, sqrt
 from ._solvers.newton_schulz import MAX_T, PLAIN
 from ._solvers.swbn import for_mode
 
-__all__ = ["inv_sqrt", "iter_norm", "sqrt", "swbn"]
+__all__ = ["inv_root", "inv_sqrt", "iter_norm", "orthogonalize", "sqrt", "swbn"]
 
 
 def iter_norm(

@@ -1,6 +1,6 @@
 """Descriptors of a feature matrix: how correlated, collapsed or white it is.
 
-Each function takes `h`, a tensor or array of samples × features, works in float64 outside autograd and
+Each function takes tensors or arrays of samples × features, works in float64 outside autograd and
 returns a Python number. All of them are finite on collapsed features, and raise on non-finite ones.
 
 The first four are those of Kalapos and Gyires-Tóth, "Whitening Consistently Improves Self-Supervised
@@ -14,10 +14,20 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from ._fitting import containers
+
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-__all__ = ["anisotropy", "effective_rank", "mean_abs_correlation", "mean_std", "rank", "whiteness"]
+__all__ = [
+    "anisotropy",
+    "effective_rank",
+    "frechet_distance",
+    "mean_abs_correlation",
+    "mean_std",
+    "rank",
+    "whiteness",
+]
 
 
 def mean_abs_correlation(h: Tensor | ArrayLike) -> float:
@@ -83,20 +93,37 @@ def whiteness(h: Tensor | ArrayLike, *, tolerance: float = 0.1) -> float:
     return ((variance - 1).abs() <= tolerance).double().mean().item()
 
 
-def _as_matrix(h: Tensor | ArrayLike, min_samples: int = 1) -> Tensor:
-    if isinstance(h, Tensor):
-        matrix = h.detach()
-    else:
-        import numpy
+def frechet_distance(x: Tensor | ArrayLike, y: Tensor | ArrayLike) -> float:
+    """‖μ₁ − μ₂‖² + tr(Σ₁ + Σ₂ − 2 (Σ₁ Σ₂)^½) between two sets of features, with divisor n − 1, as in FID."""
+    first, second = _as_matrix(x, min_samples=2), _as_matrix(y, min_samples=2)
+    if first.shape[1] != second.shape[1]:
+        raise ValueError(f"x has {first.shape[1]} features, but y has {second.shape[1]}")
+    containers.check_labels(containers.labels_of(y), containers.labels_of(x))
+    # With Σ₁ = AᵀA and Σ₂ = BᵀB, the root's eigenvalues are the singular values of A Bᵀ. So no root of a
+    # rounding error is taken, and singular covariances need no offset.
+    A, B = _covariance_factor(first), _covariance_factor(second).to(first.device)
+    total = (A.square().sum() + B.square().sum()).item()
+    spread = total - 2 * torch.linalg.svdvals(A @ B.T).sum().item()
+    shift = (first.mean(0).cpu() - second.mean(0).cpu()).square().sum().item()
+    return shift + (spread if spread > 1e-14 * total else 0.0)  # less than that is rounding
 
-        matrix = torch.from_numpy(numpy.array(h))  # a copy, since h may be read-only or reversed
+
+def _covariance_factor(matrix: Tensor) -> Tensor:
+    """A, with no more rows than columns, for which AᵀA is the covariance."""
+    centred = _centre(matrix).div_((len(matrix) - 1) ** 0.5)
+    if len(centred) <= centred.shape[1]:
+        return centred
+    factor, failed = torch.linalg.cholesky_ex(centred.T @ centred, upper=True)
+    return torch.linalg.qr(centred, mode="r").R if failed else factor
+
+
+def _as_matrix(h: Tensor | ArrayLike, min_samples: int = 1) -> Tensor:
+    matrix = containers.as_tensor(containers.unwrap(h)).detach()
     if matrix.ndim != 2:
         raise ValueError(
             f"expected a matrix of samples × features, got shape {tuple(matrix.shape)}; "
             "for feature maps pass h.movedim(1, -1).flatten(0, -2)"
         )
-    if matrix.is_complex():
-        raise TypeError(f"expected real features, got {matrix.dtype}")
     if matrix.shape[0] < min_samples or matrix.shape[1] == 0:
         raise ValueError(
             f"expected at least {min_samples} sample(s) and 1 feature, got shape {tuple(matrix.shape)}"

@@ -6,7 +6,7 @@ import torch
 
 from whiten import metrics
 
-ALL = [getattr(metrics, name) for name in metrics.__all__]
+ALL = [getattr(metrics, name) for name in metrics.__all__ if name != "frechet_distance"]
 
 
 def with_numpy(h):
@@ -94,7 +94,7 @@ def test_takes_arrays_lists_and_tensors_in_autograd_and_changes_none(metric):
     assert torch.equal(h, before)
 
 
-@pytest.mark.parametrize("metric", ALL)
+@pytest.mark.parametrize("metric", [*ALL, lambda h: metrics.frechet_distance(np.eye(2), h)])
 @pytest.mark.parametrize(
     ("h", "message"),
     [
@@ -102,8 +102,29 @@ def test_takes_arrays_lists_and_tensors_in_autograd_and_changes_none(metric):
         (torch.ones(0, 3), "at least"),
         (torch.ones(3, 0), "at least"),
         (torch.tensor([[1.0, math.nan], [0.0, 1.0]]), "NaN or infinity"),
+        (np.ma.masked_equal([[1.0, -9999], [0.0, 1.0]], -9999), "masked values"),
     ],
 )
 def test_bad_input_is_named(metric, h, message):
     with pytest.raises(ValueError, match=message):
         metric(h)
+
+
+def test_the_frechet_distance_is_scipys():
+    sqrtm, random = pytest.importorskip("scipy.linalg").sqrtm, np.random.default_rng(0)
+    x, y = (random.normal(size=(n, 20)) @ random.normal(size=(20, 20)) + n / 100 for n in (300, 200))
+    first, second = np.cov(x.T), np.cov(y.T)
+    expected = np.sum((x.mean(0) - y.mean(0)) ** 2) + np.trace(
+        first + second - 2 * sqrtm(first @ second).real
+    )
+    assert metrics.frechet_distance(x, torch.tensor(y)) == pytest.approx(expected, rel=1e-9)
+    with pytest.raises(ValueError, match="20 features, but y has 19"):
+        metrics.frechet_distance(x, y[:, 1:])
+
+
+@pytest.mark.parametrize(("samples", "rank"), [(500, 60), (500, 9), (20, 60), (20, 0)])
+def test_the_frechet_distance_is_exact_on_singular_covariances_too(samples, rank):
+    x = torch.randn(samples, rank, dtype=torch.float64) @ torch.randn(rank, 60, dtype=torch.float64) + 3
+    assert metrics.frechet_distance(x, x) == 0
+    expected = x.mean(0).square().sum() + x.var(0).sum()
+    assert metrics.frechet_distance(x, 2 * x) == pytest.approx(expected.item(), rel=1e-12)

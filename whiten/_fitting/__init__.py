@@ -1,0 +1,1 @@
+"""What a `Whitener` is made of: reading data, adding it up, solving, and storing."""

@@ -1,0 +1,129 @@
+"""Matrix roots by eigendecomposition, which on a CPU costs as much as six products.
+
+All but the large products run in NumPy, whose calls cost a third of PyTorch's. On small matrices that is
+most of the time.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._core import compat
+from .._solvers.matrices import add_symmetric
+from . import iterative
+
+_SMALL = 4096  # elements
+_LARGE = 512  # rows, from which one triangle of a product is worth computing alone
+
+
+def root(a: Tensor, degree: int, given: torch.dtype) -> Tensor:
+    """a^(1/degree). `given` is the dtype that `a` was rounded to."""
+    fixed, precision = a.detach(), torch.finfo(given)
+    skew = fixed - fixed.mT
+    asymmetry = skew.max().item()  # of the whole batch; NaN or infinite if any entry is
+    if not math.isfinite(asymmetry):
+        finite = fixed.isfinite().all((-2, -1), keepdim=True)
+        if not finite.all():
+            return torch.where(finite, root(torch.where(finite, a, 0), degree, given), torch.nan)
+    eigenvalues, V = torch.linalg.eigh(torch.sub(fixed, skew, alpha=0.5) if asymmetry else fixed)
+    values, size = eigenvalues.numpy(), a.shape[-1]
+    listed = values.ravel().tolist()  # most batches need no closer look than at their extremes
+    lowest, highest = min(listed[::size]), listed[size - 1 :: size]
+    if max(-lowest, asymmetry) > iterative.SLACK * min(highest):
+        _check(skew, eigenvalues, given)
+    if lowest > precision.eps * max(highest):
+        return from_eigenpairs(a, values, values, V, degree)
+
+    # An eigenvalue is no better than the entries that it is made of. A row of zeros has no scale of its own.
+    scales = fixed.numpy(force=True).diagonal(0, -2, -1)
+    largest = scales.max(-1, keepdims=True)
+    scales = np.where(scales > 0, scales, largest + (largest <= 0))
+    if degree < 0 and a.dtype == torch.float32 and (scales < 1e-3 * largest).any():
+        return root(a.double(), degree, given)  # rows in small units would drown in the rounding of eigh
+    floor = np.einsum("...i,...ij->...j", np.maximum(scales, precision.tiny), V.numpy() ** 2) * precision.eps
+    floored = np.maximum(abs(values), floor)
+    return from_eigenpairs(a, floored if degree < 0 else np.maximum(values, 0), floored, V, degree)
+
+
+def _check(skew: Tensor, values: Tensor, given: torch.dtype) -> None:
+    norm = iterative.frobenius_norm(values.unsqueeze(-1))
+    allowed = iterative.rounding(norm, values.shape[-1], given)[..., 0]
+    if (asymmetric := skew.amax(-1) > allowed).any():
+        raise ValueError(
+            f"{_first(asymmetric)} is not symmetric. If that is only rounding, pass (a + a.mT) / 2. For the "
+            "root of a product of two covariances, as in FID, use whiten.metrics.frechet_distance"
+        )
+    if (negative := values < -allowed).any():
+        raise ValueError(
+            f"{_first(negative)} has the negative eigenvalue {values[negative][0]:.3g}, and so no real root. "
+            "If that is only rounding, add a multiple of the identity"
+        )
+
+
+def _first(faulty: Tensor) -> str:
+    index = faulty.nonzero()[0, :-1].tolist()
+    return f"a{index}" if index else "a"
+
+
+def _transposed(matrices: Any) -> Any:
+    return matrices.transpose(-1, -2) if isinstance(matrices, Tensor) else matrices.swapaxes(-1, -2)
+
+
+def symmetric_product(left: Any, right: Any) -> Tensor:
+    """The symmetric part of left rightᵀ, outside autograd. A large one must be symmetric already."""
+    size = left.shape[-2]
+    if size < _LARGE or not compat.has_memory(left):  # as for a gradient under vmap
+        product = left @ _transposed(right)
+        product = product + _transposed(product)
+        product *= 0.5
+        return product if isinstance(product, Tensor) else torch.from_numpy(product)
+    product = left.new_empty(*left.shape[:-1], size)
+    for operands in zip(*(t.reshape(-1, 1, size, t.shape[-1]) for t in (product, left, right)), strict=True):
+        add_symmetric(operands[0], 0.0, 1.0, (operands[1], operands[2].mT))
+    return product
+
+
+class _Root(torch.autograd.Function):
+    """V values^(1/degree) Vᵀ as a function of `a`, differentiated at the positive eigenvalues `floored`."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, values: np.ndarray, floored: np.ndarray, V: Any, degree: int) -> Tensor:
+        ctx.save_for_backward(a, V)
+        ctx.values, ctx.degree = floored, degree
+        roots: Any = values[..., None, :] ** (1 / degree)
+        V, roots = (V.numpy(), roots) if V.numel() <= _SMALL else (V, torch.from_numpy(roots))
+        return symmetric_product(V * roots, V)
+
+    @staticmethod
+    @np.errstate(all="ignore")  # a gradient may be infinite, as under a GradScaler
+    def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:
+        (a, V), degree = ctx.saved_tensors, ctx.degree
+        if torch.is_grad_enabled():  # eigenvectors have no derivative at repeated eigenvalues
+            (da,) = torch.autograd.grad(iterative.root(a, degree, a.dtype), a, grad, create_graph=True)
+            return da, None, None, None, None
+        r = ctx.values ** (1 / abs(degree))
+        if V.numel() <= _SMALL and compat.has_memory(grad):
+            grad, V = grad.numpy(force=True), V.numpy()
+        else:
+            r = torch.from_numpy(r)
+        # With r = λ^(1/p), the divided difference of the root is 1/(rᵢ + rⱼ), and that of the inverse root is
+        # −1/(rᵢ rⱼᵖ + … + rᵢᵖ rⱼ). Neither has a pole at λᵢ = λⱼ.
+        rows, columns, transposed = r[..., :, None], r[..., None, :], _transposed(V)
+        divisor = 1 if degree == -1 else rows + columns
+        for power in range(2, -degree):
+            divisor = divisor * rows + columns**power
+        if degree < 0:
+            divisor *= -rows
+            divisor = divisor * columns
+        if V.shape[-1] < _LARGE:
+            rotated = transposed @ grad @ V
+        else:
+            rotated = symmetric_product(transposed @ grad.lerp(grad.mT, 0.5), transposed)
+        rotated /= divisor
+        return symmetric_product(V @ rotated, V), None, None, None, None
+
+
+from_eigenpairs = compat.direct_apply(_Root)
