@@ -1,281 +1,185 @@
-"""Build, test, sanitise, benchmark and profile whiten on a GPU, in under 8 minutes and with no network.
+"""Build, check, time, test, sanitise and train whiten on a GPU, the most valuable first, with no network.
 
-Each stage has its own process group and time limit, and the result file is rewritten after each, so a crash
-or a hang loses nothing else. Without a GPU this is a rehearsal: the stages that need one are recorded as
-skipped, and the benchmarks run at tiny sizes.
+A stage is left out if a record in bench/results or --out says that it has passed on this kind of card with
+this source, so the same command goes on where the last one stopped. Without a GPU this is a rehearsal: the
+stages that need one are skipped, and the others run at tiny sizes.
 """
 
 from __future__ import annotations
 
 import argparse
-import importlib.util
+import fnmatch
+import math
 import os
 import re
-import shutil
 import signal
 import sys
-import tempfile
+import tarfile
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
-if __name__ == "__main__":
-    sys.dont_write_bytecode = True  # --out leaves nothing in the checkout.
-
 import torch
-from harness import cases, cli, footprint, network_tables, records, stages, tables, targets
-from harness.records import ROOT, Record
+from harness import ROOT, cli, records, stages, suite, tables, targets
+from harness.records import Record
+from harness.rows import Figure, about
 from harness.stages import Stage
 
-# The stages' limits add up to more than this: what one leaves unused goes to those after it.
-SECONDS = 465
-LOGS = ROOT / "runs" / "gpu-suite"
-NEED_NO_GPU = ("budget", "host_time")
+from experiment_kit.atomic import atomic_write
+
+Phases = Sequence[Sequence[Stage]]
 
 
-def plan(site: Path, *, has_gpu: bool, quick: bool, source: Path = ROOT) -> list[list[Stage]]:
-    """The stages in order. Those in one list run at the same time; whatever is timed runs alone."""
-    python = sys.executable
-    no_gpu = None if has_gpu else "no CUDA device"
-    size = ["--quick"] if quick else []
-    check = [python, "-m", "whiten", "check"]
-
-    def script(name: str, *arguments: str) -> list[str]:
-        return [python, str(ROOT / "bench" / f"{name}.py"), *arguments]
-
-    def timing(name: str, limit: float, command: list[str], skip: str | None = None) -> list[Stage]:
-        # A kernel that whiten turns down must not be timed as the portable path that replaces it.
-        environment = {"WHITEN_BACKEND": "kernels"} if has_gpu else {}
-        return [Stage(name, command, limit, writes_json=True, skip=skip, environment=environment, timed=True)]
-
-    def sanitiser(tool: str) -> Stage:
-        program = find_compute_sanitizer()
-        return Stage(
-            tool,
-            [program or "", "--tool", tool, "--error-exitcode", "1", *check],
-            limit=420,
-            skip=no_gpu or (None if program else "compute-sanitizer was not found"),
-            # In torch's cache, a read past the end of a tensor lands in memory that is still allocated.
-            environment={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
-        )
-
-    install = [python, "-m", "pip", "install", "--no-index", "--no-build-isolation", "--no-deps"]
-    install += ["--no-cache-dir", "--target", str(site), str(source)]
-    # Without torch.compile these wait for no compiler but Triton.
-    headline = ["--no-compile", "--variants", "batchnorm", "*iternorm", "*swbn", "--chart", "headline.png"]
-    headline += size or ["--cases", *cases.HEADLINE["cuda"]]
-    networks = [] if importlib.util.find_spec("timm") else ["--model", "resnet18"]
-    no_precompile = no_gpu or ("a rehearsal" if quick else None)
-    budget = script("budget", "--jobs", "2", *(["--cases", "256x512"] if quick else []))
-    return [
-        [Stage("build", install, limit=180, environment={"TORCH_CUDA_ARCH_LIST": _architectures(has_gpu)})],
-        [Stage("check", check, limit=200)],
-        timing("headline", 60, script("layers", *headline)),
-        timing("networks", 90, script("networks", *size, *networks)),
-        timing("overhead", 60, script("overhead", *size)),
-        [
-            pytest_stage(ROOT / "tests", skip=no_gpu),
-            sanitiser("memcheck"),
-            sanitiser("racecheck"),
-            Stage("precompile", script("precompile", "--jobs", "6"), limit=200, skip=no_precompile),
-            Stage("budget", budget, limit=130, writes_json=True),
-        ],
-        timing("kernels", 60, script("kernels"), skip=no_gpu),
-        timing("launching", 45, script("launching"), skip=no_gpu),
-        timing("layers", 300, script("layers", *size, "--chart", "layers.png")),
-        timing("host_time", 30, script("host_time", *(["--seconds", "2"] if quick else []))),
-    ]
+def statuses(record: Record) -> dict[str, float | str]:
+    return {row.case: row.figures["Status"].value for row in about("suite", record.rows)}
 
 
-def pytest_stage(folder: Path, *, workers: int = 10, skip: str | None = None) -> Stage:
-    command = [sys.executable, "-m", "pytest", str(folder), "-m", "gpu", "-q", "--tb=short", "--no-summary"]
-    command += ["-p", "failures_at_once", "-p", "no:cacheprovider"]
-    command += ["-o", "faulthandler_timeout=120"]  # Names a test that hangs.
-    command += ["-n", str(workers)] if importlib.util.find_spec("xdist") else []
-    environment = {"OMP_NUM_THREADS": "1", "PYTHONPATH": _import_path(ROOT / "bench" / "harness" / "plugin")}
-    return Stage("tests", command, limit=420, skip=skip, environment=environment)
+def passed_before(earlier: Sequence[Record], record: Record, source: str) -> set[str]:
+    """The stages whose latest outcome, on this machine and this source, is a pass."""
+    latest = {
+        row.case: row.figures["Status"].value
+        for other in sorted(earlier, key=lambda other: other.date)
+        if (other.machine, other.rehearsal) == (record.machine, record.rehearsal)
+        for row in about("suite", other.rows)
+        if row.figures.get("Source") == Figure(source)
+    }
+    return {name for name, status in latest.items() if status == "passed"}
 
 
-def _architectures(has_gpu: bool) -> str:
-    """Those of the cards at hand. A rehearsal takes one too."""
-    cards = range(torch.cuda.device_count()) if has_gpu else ()
-    return ";".join(sorted({"{}.{}".format(*torch.cuda.get_device_capability(i)) for i in cards})) or "9.0"
-
-
-def _import_path(first: Path) -> str:
-    """PYTHONPATH, for a stage that starts in another folder."""
-    inherited = [Path(entry).resolve() for entry in os.getenv("PYTHONPATH", "").split(os.pathsep) if entry]
-    return os.pathsep.join(map(str, [first, *inherited]))
-
-
-def select(phases: Sequence[Sequence[Stage]], names: Collection[str]) -> list[list[Stage]]:
-    """The named stages. Where no timing is left between two phases, they run at the same time."""
-
-    def is_alone(phase: Sequence[Stage]) -> bool:
-        return any(stage.timed or stage.name == "build" for stage in phase)
-
-    chosen: list[list[Stage]] = []
-    for phase in filter(None, ([stage for stage in phase if stage.name in names] for phase in phases)):
-        if chosen and not is_alone(chosen[-1]) and not is_alone(phase):
-            chosen[-1] += phase
-        else:
-            chosen.append(phase)
-    return chosen
-
-
-def find_compute_sanitizer() -> str | None:
-    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
-    return shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit / "bin")
+def select(phases: Phases, patterns: Sequence[str] | None, done: Collection[str]) -> list[list[Stage]]:
+    """The stages that are named, or else those that are not done."""
+    names = [stage.name for phase in phases for stage in phase]
+    wanted = set() if patterns else set(names) - set(done)
+    for pattern in patterns or ():
+        if not (matches := fnmatch.filter(names, pattern)):
+            raise ValueError(f"--stages: {pattern!r} matches none of: {' '.join(names)}")
+        wanted.update(matches)
+    return [kept for phase in phases if (kept := [stage for stage in phase if stage.name in wanted])]
 
 
 def run(
-    phases: Sequence[Sequence[Stage]],
+    phases: Phases,
     record: Record,
-    path: Path,
+    save: Callable[[], None],
     logs: Path,
     seconds: float,
     stop: threading.Event,
-    *,
-    archive: Path | None = None,
 ) -> None:
-    """Fill in the record's stages. After each, write it to `path`, and the logs to `archive`."""
+    """Add each stage's outcome and figures to the record, and save it after each.
+
+    A phase that is unlikely to fit is left for the next call, unless this call has done nothing else.
+    """
     deadline = time.monotonic() + seconds
-    outcomes = record["stages"] = {stage.name: {"status": "not run"} for phase in phases for stage in phase}
-
-    def save() -> None:
-        records.write(record, path)
-        if archive:
-            footprint.pack(logs, archive)
-
-    def has_not_passed(name: str) -> bool:
-        return name in outcomes and outcomes[name]["status"] != "passed"
-
-    def attempt(stage: Stage) -> Record:
-        time_left = deadline - time.monotonic()
-        if stage.skip:
-            return {"status": "skipped", "reason": stage.skip}
-        if stage.name != "build" and has_not_passed("build"):
-            return {"status": "not run", "reason": "the build did not pass"}
-        if stage.timed and has_not_passed("check"):
-            return {"status": "not run", "reason": "the check did not pass"}
-        if stop.is_set() or time_left <= 0:
-            return {"status": "not run", "reason": "interrupted" if stop.is_set() else "no time was left"}
-        return stages.run(stage, logs, min(stage.limit * max(1, seconds / SECONDS), time_left), stop)
-
-    save()
-    with ThreadPoolExecutor(len(outcomes)) as pool:
-        for phase in phases:
-            names = {pool.submit(attempt, stage): stage.name for stage in phase}
-            for finished in as_completed(names):
-                outcomes[names[finished]] = finished.result()
+    for phase in phases:
+        so_far = statuses(record)
+        broken = {name for name in ("build", "check") if so_far.get(name, "passed") != "passed"}
+        has_worked = any(name != "build" and status != "skipped" for name, status in so_far.items())
+        needed = max(stage.estimate for stage in phase) if has_worked else 0
+        if stop.is_set() or "build" in broken:
+            return
+        if time.monotonic() + needed >= deadline or (broken and phase[0].timed):
+            continue
+        record.rows += [stage.outcome("skipped", stage.skip) for stage in phase if stage.skip]
+        with ThreadPoolExecutor(len(phase)) as pool:
+            running = {pool.submit(stages.run, s, logs, deadline, stop): s for s in phase if not s.skip}
+            for finished in as_completed(running):
+                running[finished].collect(record)
+                record.rows.append(outcome := finished.result())
                 save()
-                print(f"{names[finished]}: {finished.result()['status']}", flush=True)
+                print(f"{outcome.case}: {outcome.figures['Status'].value}", flush=True)
 
 
-def default_path(record: Record) -> Path:
-    if record["rehearsal"]:
-        return ROOT / "runs" / "gpu-suite-rehearsal.json"
-    return ROOT / "bench" / "results" / f"{_name(record)}.json"
-
-
-def _name(record: Record) -> str:
-    card = "rehearsal" if record["rehearsal"] else record["hardware"]["name"]
-    return re.sub(r"[^a-z0-9]+", "-", f"{card} {record['date'][:19]}".lower())
+def pack(logs: Path, names: Collection[str], archive: Path) -> None:
+    """The logs, charts and training records of these stages."""
+    with atomic_write(archive) as file, tarfile.open(fileobj=file, mode="w:gz") as packed:
+        for path in sorted(logs.iterdir()):
+            if path.stem in names and path.suffix != ".json":
+                packed.add(path, f"{archive.name.removesuffix('.tar.gz')}/{path.name}")
 
 
 def parser() -> argparse.ArgumentParser:
-    names = [stage.name for phase in plan(Path(), has_gpu=False, quick=False) for stage in phase]
     result = cli.plain_parser(__doc__)
     add = result.add_argument
     add(
-        "--out",
-        type=Path,
-        metavar="DIR",
-        help="leave the record and an archive of logs here, and nothing else",
+        "--seconds",
+        type=cli.seconds,
+        default=math.inf,
+        help="stop after this long (default: when all is done)",
     )
-    add("--json", type=cli.output_file, metavar="FILE", help="default: bench/results/CARD-DATE.json")
-    add("--logs", type=Path, default=LOGS, metavar="DIR", help="default: runs/gpu-suite")
+    add("--stages", nargs="+", metavar="NAME", help="run these, even if they have passed; wildcards work")
+    add("--list", action="store_true", help="print the stages that are left, with their estimates")
+    add("--data", type=lambda text: Path(text).resolve(), metavar="DIR", help="CIFAR-10, as an image folder")
     add(
-        "--stages",
+        "--methods",
         nargs="+",
-        choices=names,
-        default=[name for name in names if name not in NEED_NO_GPU],
+        default=["byol"],
         metavar="NAME",
-        help=f"of: {' '.join(names)} (default: all but {' and '.join(NEED_NO_GPU)}). "
-        "Without build, the whiten that is installed is used",
+        help="to train for 200 epochs (default: byol)",
     )
-    add("--seconds", type=cli.seconds, default=SECONDS, help="for all stages; more extends each one's limit")
-    add("--quick", action="store_true", help="rehearse, with tiny benchmarks, although there is a GPU")
+    add("--seeds", type=cli.at_least(1), default=1, help="of each of those (default: 1)")
+    add("--train", default="--precision bfloat16 --graph", metavar="OPTIONS", help="default: %(default)s")
+    add("--out", type=Path, metavar="DIR", help="for the record and its logs, in place of bench/results")
+    add(
+        "--work", type=Path, default=ROOT / "runs" / "gpu-suite", metavar="DIR", help="for the build and logs"
+    )
+    add("--no-build", action="store_true", help="use the whiten that is installed")
+    add("--quick", action="store_true", help="rehearse, at tiny sizes, although there is a GPU")
     add("--commit", help="the commit to record, for a copy of the source that has no .git")
     return result
 
 
 def main(argv: Sequence[str]) -> None:
-    args = parser().parse_args(argv)
-    if args.out and (args.json or args.logs != LOGS):
-        parser().error("--out takes the place of --json and --logs")
+    args, has_gpu, source = parser().parse_args(argv), torch.cuda.is_available(), suite.source_digest()
+    device = torch.device("cuda:0" if has_gpu else "cpu")
+    record = records.start("gpu_suite", argv, device, rehearsal=args.quick or not has_gpu)
+    record.commit = args.commit or record.commit
+    card = "rehearsal" if record.rehearsal else record.hardware["name"]
+    name = re.sub(r"[^a-z0-9]+", "-", f"{card} {record.date[:19]}".lower())
+    out = args.out or (args.work if record.rehearsal else ROOT / records.RESULTS)
+    plan = suite.Suite(args, args.work.resolve() / source, has_gpu)
+    if not args.no_build:
+        # Stages start in the folder of logs, so they import the build and not the checkout's bare source.
+        os.environ["PYTHONPATH"] = suite.import_path(plan.site)
+    try:
+        if args.data and not args.data.is_dir():
+            raise ValueError(f"--data: {args.data} is not a folder")
+        earlier = [*records.read_folder(ROOT / records.RESULTS), *records.read_folder(out)]
+        phases = select(plan.phases(), args.stages, passed_before(earlier, record, source))
+        left = [stage for phase in phases for stage in phase]
+        if args.list:
+            return tables.show([stage.outcome("left", stage.skip or "", stage.estimate) for stage in left])
+        for folder in (plan.logs, out):
+            folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
+    if not (args.no_build or (plan.site / "whiten").is_dir() or all(stage.skip for stage in left)):
+        phases.insert(0, [plan.build()])
+
+    def save() -> None:
+        for row in about("suite", record.rows):
+            row.figures["Source"] = Figure(source)
+        record.write(out / f"{name}.json")
+        if args.out:
+            pack(plan.logs, statuses(record), out / f"{name}-logs.tar.gz")
+
     # The stages are outside our process group, so a signal reaches them only through us.
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: stop.set())
-    with tempfile.TemporaryDirectory() as scratch:
-        record, path = _run_in(Path(scratch), args, argv, stop)
+    print(record.provenance, f"Logs: {plan.logs}", sep="\n", flush=True)
+    run(phases, record, save, plan.logs, args.seconds, stop)
+    save()
 
-    _print_figures(record)
-    print("", tables.stages(record).text(), "", f"Wrote {path}", sep="\n")
-    if any(stage["status"] not in ("passed", "skipped") for stage in record["stages"].values()):
+    verdicts = [row for row in targets.verdicts(device.type, record.rows) if "Verdict" in row.figures]
+    tables.show([*about("training", record.rows), *verdicts, *about("suite", record.rows)])
+    print(f"\nWrote {out / name}.json; bench/report.py prints all of it")
+    outcomes = statuses(record)
+    if unfinished := [s.name for s in left if outcomes.get(s.name, "unfinished") == "unfinished"]:
+        print(f"Left for the next call: {' '.join(unfinished)}")
+    if "failed" in outcomes.values():
         sys.exit(1)
-
-
-def _run_in(
-    scratch: Path, args: argparse.Namespace, argv: Sequence[str], stop: threading.Event
-) -> tuple[Record, Path]:
-    if args.out:
-        footprint.confine(scratch)
-    has_gpu = torch.cuda.is_available()
-    quick = args.quick or not has_gpu
-    record = records.start("gpu_suite", argv, torch.device("cuda:0" if has_gpu else "cpu"), rehearsal=quick)
-    record["commit"] = args.commit or record["commit"]
-    if args.out:
-        path, logs = args.out / f"{_name(record)}.json", scratch / "logs"
-        archive = args.out / f"{_name(record)}-logs.tar.gz"
-    else:
-        path, logs, archive = args.json or default_path(record), args.logs.resolve(), None
-    try:
-        for folder in (logs, path.parent):
-            folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        sys.exit(f"error: {'--out' if args.out else '--logs'}: {error}")
-    print(tables.provenance(record), f"Logs: {archive or logs}", sep="\n", flush=True)
-
-    # Stages start in the folder of logs, so they import the build and not the checkout's bare source.
-    site, source = scratch / "site", scratch / "source"
-    os.environ["PYTHONPATH"] = _import_path(site)
-    footprint.copy_source(source)
-    phases = select(plan(site, has_gpu=has_gpu, quick=quick, source=source), args.stages)
-    run(phases, record, path, logs, args.seconds, stop, archive=archive)
-    return record, path
-
-
-def _print_figures(record: Record) -> None:
-    def result(stage: str) -> Record:
-        return record["stages"].get(stage, {}).get("result", {})
-
-    for case in result("headline").get("cases", []):
-        print("", tables.layers(case).text(), sep="\n")
-    if result("networks"):
-        print("", network_tables.ratios(result("networks")).text(), sep="\n")
-    if record["rehearsal"]:
-        return
-    # A case is looked up from the front, so the headline's stand in only for those that `layers` lacks.
-    measured = [*result("layers").get("cases", []), *result("headline").get("cases", [])]
-    steps = [result("overhead")] if result("overhead") else []
-    if measured:
-        print("", tables.verdicts(targets.of("cuda"), {"cases": measured}).text(), sep="\n")
-    if steps:
-        print("", tables.step_verdicts(steps).text(), sep="\n")
 
 
 if __name__ == "__main__":

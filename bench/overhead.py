@@ -9,20 +9,21 @@ from __future__ import annotations
 import argparse
 import copy
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
-from harness import cli, encoders, records, tables, targets, timing, training, views
+from harness import cli, encoders, timing, training, variants, views
 from harness.internals import PublishedIterNorm, describe, on_the_described_path
-from harness.records import Record
-from harness.variants import Passes
+from harness.rows import Figure, Row
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 import whiten
 
 TEMPERATURE = 0.5
+NONE, PUBLISHED, OURS = "none", "published IterNorm", "whiten.IterNorm"
 
 
 class TrainingStep(training.Step):
@@ -52,52 +53,45 @@ def projection_head(width: int) -> nn.Module:
 
 def whitening_layers(width: int) -> dict[str, nn.Module]:
     return {
-        "published": PublishedIterNorm(width, affine=False),
-        "ours": whiten.IterNorm(width, affine=False, fused=True),
+        PUBLISHED: PublishedIterNorm(width, affine=False),
+        OURS: whiten.IterNorm(width, affine=False, fused=True),
     }
 
 
 def time_steps(
-    encoder: nn.Module, width: int, batches: Tensor, seconds: float, progress: cli.Progress
-) -> dict[str, Record]:
+    title: str, encoder: nn.Module, width: int, batches: Tensor, seconds: float, show: Callable[[str], None]
+) -> Iterator[Row]:
     head, device = projection_head(width), batches.device
-    steps, peaks = {}, {}
-    for name, layer in {"none": nn.Identity(), **whitening_layers(width)}.items():
-        progress.show(f"warming up: {tables.STEP_TITLES[name]}")
-        steps[name] = TrainingStep(copy.deepcopy(nn.Sequential(encoder, layer, head)).to(device), batches)
-        steps[name]()
-        peaks[name] = steps[name].peak_bytes(device)
-    samples = timing.interleave(
-        steps,
-        device,
-        seconds=seconds,
-        burst=0.1,  # Several steps on a GPU, so that one is enqueued while the last still runs.
-        min_rounds=timing.ROUNDS_FOR_AN_INTERVAL,
-        show=lambda text: progress.show(f"training steps: {text}"),
-    )
-    results: dict[str, Record] = {}
-    for name, step in steps.items():
-        if not step.loss.isfinite():
-            sys.exit(f"error: training diverged with whitening: {tables.STEP_TITLES[name]}")
-        results[name] = {"time": timing.summarise(samples[name]), "peak_bytes": peaks[name]}
-        if name != "none":
-            results[name]["overhead"] = timing.overhead(samples[name], samples["none"])
-    return results
-
-
-def time_layers(features: Tensor, seconds: float, progress: cli.Progress) -> dict[str, Record]:
-    layers, gradient = whitening_layers(features.shape[1]), torch.randn_like(features)
-    works: dict[tuple[str, str], timing.Work] = {}
-    for name, layer in layers.items():
-        passes = Passes.of(layer.to(features.device), features, gradient)
-        passes.both()
-        works |= {(name, "forward"): passes.forward, (name, "both"): passes.both}
-    samples = timing.interleave(
-        works, features.device, seconds=seconds, show=lambda text: progress.show(f"layer alone: {text}")
-    )
-    return {
-        name: {part: timing.summarise(samples[name, part]) for part in ("forward", "both")} for name in layers
+    steps = {
+        name: TrainingStep(copy.deepcopy(nn.Sequential(encoder, layer, head)).to(device), batches)
+        for name, layer in {NONE: nn.Identity(), **whitening_layers(width)}.items()
     }
+    samples, figures = training.compare(steps, device, seconds, show)
+    for name, own in figures.items():
+        if name != NONE:
+            extra = [time - plain for time, plain in zip(samples[name], samples[NONE], strict=True)]
+            own["Overhead"] = timing.ratio(extra, samples[NONE])._replace(unit="+%")
+        yield Row("overhead", {"SimCLR step": title, "Whitening": name}, own)
+
+
+def time_layers(
+    features: Tensor, plain_step: float, seconds: float, show: Callable[[str], None]
+) -> Iterator[Row]:
+    """A layer's share of the step says what an overhead that is below the noise cannot."""
+    layers, gradient = whitening_layers(features.shape[1]), torch.randn_like(features)
+    works = {}
+    for name, layer in layers.items():
+        passes = variants.Passes.of(layer.to(features.device), features, gradient)
+        works |= {(name, part): work for part, work in variants.works(name, passes).items()}
+    samples = timing.interleave(works, features.device, seconds=seconds, show=show)
+    for name in layers:
+        figures = timing.passes(samples[name, "forward"], samples[name, "both"])
+        figures["Two calls / step"] = Figure(2 * float(figures["Both"]) / plain_step, "%")
+        if name == OURS:
+            figures["Speed-up"] = timing.ratio(samples[PUBLISHED, "both"], samples[OURS, "both"])
+        yield Row(
+            "layer_alone", {"Layer alone": "{} × {}".format(*features.shape), "Whitening": name}, figures
+        )
 
 
 def parser() -> argparse.ArgumentParser:
@@ -105,19 +99,16 @@ def parser() -> argparse.ArgumentParser:
     add = result.add_argument
     add("--model", default="resnet18", help="any timm name (default: resnet18, which needs no timm)")
     add("--data", type=Path, metavar="DIR", help="an image folder (default: random images)")
-    add("--batch-size", type=cli.at_least_two, metavar="N", help="default: 256")
-    add("--image-size", type=cli.at_least_two, default=32, metavar="PX", help="default: 32")
+    add("--batch-size", type=cli.at_least(2), metavar="N", help="default: 256")
+    add("--image-size", type=cli.at_least(2), default=32, metavar="PX", help="default: 32")
     add("--seconds", type=cli.seconds, help="time spent on training steps (default: 100 on a CPU, else 15)")
-    add("--quick", action="store_true", help="a small batch and the fewest rounds, to see that it works")
-    add("--json", type=cli.output_file, metavar="FILE", help="save the figures with hardware and versions")
     return result
 
 
 def main(argv: Sequence[str]) -> None:
     args = parser().parse_args(argv)
-    device, progress = args.device, cli.Progress()
+    device, seconds = args.device, cli.seconds_to_measure(args, on_a_cpu=100, elsewhere=15)
     batch_size = args.batch_size or (4 if args.quick else 256)
-    seconds = cli.seconds_to_measure(args, on_a_cpu=100, elsewhere=15)
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
 
@@ -131,28 +122,14 @@ def main(argv: Sequence[str]) -> None:
     except ValueError as error:
         sys.exit(f"error: {error}")
 
-    record = records.start("overhead", argv, device, rehearsal=args.quick)
-    record["path"] = describe(device)
-    print(tables.provenance(record), f"whiten: {record['path']}", sep="\n", flush=True)
+    run = cli.Run("overhead", argv, args, describe(device))
+    title = training.title(args.model, batch_size, args.image_size)
     with on_the_described_path(device):
-        steps = time_steps(encoder, features.shape[1], batches, seconds, progress)
-        layers = time_layers(features, seconds / 10, progress)
-    record["step"] = {
-        "model": args.model,
-        "data": records.folder_name(args.data) if args.data else "random images",
-        "batch_size": batch_size,
-        "image_size": args.image_size,
-        "variants": steps,
-    }
-    record["layer"] = {"shape": list(features.shape), "variants": layers}
-    progress.clear()
-    if args.json:
-        records.write(record, args.json)
-
-    print("", tables.step_setting(record), "", tables.step(record).text(), sep="\n")
-    print("", tables.step_layer(record).text(), "", tables.SPREAD, sep="\n")
-    if device.type == "cuda" and targets.is_standard_step(record):
-        print("", tables.step_verdicts([record]).text(), sep="\n")
+        show = partial(run.progress, "training steps")
+        run.add(time_steps(title, encoder, features.shape[1], batches, seconds, show))
+        plain_step = float(run.record.rows[0].figures["Step time"])
+        run.add(time_layers(features, plain_step, seconds / 10, partial(run.progress, "layer alone")))
+    run.conclude()
 
 
 if __name__ == "__main__":

@@ -13,31 +13,29 @@ from __future__ import annotations
 
 import ast
 import copy
+import dataclasses
 import functools
 import inspect
+import os
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
-from harness import cases, cli, compiling, h100, internals, kernel_path, records, tables, timing, variants
+from harness import cases, cli, compiling, internals, kernel_path, timing, variants
 from harness.cases import Case
 from harness.internals import TILE, TILES, Tile, backward_tile, forward_tile
 from harness.kernel_path import Call
 from harness.offline import Usage
-from harness.records import Record
-from harness.tables import Table
+from harness.rows import Figure, Row
+from harness.timing import Setting
 from torch import Tensor, nn
 
 MAX_SHARED_BYTES = 99 * 1024  # One table serves all cards, and sm_86 and sm_89 have the least.
 FLOAT32_ERROR = 1e-5
 LEAST_GAIN = 0.01  # Less may be noise, and is no reason to leave a tile that the tests have run.
-CALLS_IN_A_GRAPH = 10  # The launch of the graph itself would hide a short forward.
-
-Setting = Callable[[], AbstractContextManager[Any]]
 
 
 class Workload(NamedTuple):
@@ -46,6 +44,22 @@ class Workload(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.layer} {self.case.name}"
+
+
+@dataclasses.dataclass
+class Trial:
+    tile: Tile
+    usage: Usage
+    rejected: str  # the reason, if there is one
+    seconds: list[float] = dataclasses.field(default_factory=list)  # on each workload
+    time: float = 1.0  # the geometric mean of those, over that of the round's first finisher
+
+    def row(self, title: str) -> Row:
+        titles = "Registers", "Spilled bytes", "Shared bytes"
+        figures = {name: Figure(count, "count") for name, count in zip(titles, self.usage, strict=True)}
+        if self.rejected or self.seconds:
+            figures["Relative time, or why rejected"] = Figure(self.rejected or self.time, "×")
+        return Row("tiles", {"Entry": title, "Tile": spelled(self.tile)}, figures)
 
 
 def choices(entry: str, tile: Tile) -> dict[str, Sequence[Any]]:
@@ -83,15 +97,15 @@ def neighbours(entry: str, tile: Tile) -> list[Tile]:
     return [other for other in dict.fromkeys(found) if other != tile and is_safe(other)]
 
 
-def with_other_gains(winner: Tile, trials: Sequence[Record]) -> list[Tile]:
+def with_other_gains(winner: Tile, trials: Sequence[Trial]) -> list[Tile]:
     """The winner of a round with each other change that gained in it: a few tiles, and the likeliest."""
-    start = trials[0]["tile"]
+    start = trials[0].tile
     return [
         Tile._make(
-            new if new != old else won for old, new, won in zip(start, trial["tile"], winner, strict=True)
+            new if new != old else won for old, new, won in zip(start, trial.tile, winner, strict=True)
         )
         for trial in trials
-        if trial.get("time", 1) < 1 - LEAST_GAIN
+        if trial.time < 1 - LEAST_GAIN
     ]
 
 
@@ -147,15 +161,6 @@ class Bench:
                 return f"{name} has an error of {error:.1e}"
         return ""
 
-    def replay(self, direction: str) -> timing.Work:
-        passes = variants.Passes.of(copy.deepcopy(self._module), self._x, self._gradient)
-
-        def calls() -> None:
-            for _ in range(CALLS_IN_A_GRAPH):
-                getattr(passes, direction)()
-
-        return timing.GraphReplay(calls)
-
     def race(self, settings: dict[Any, Setting], direction: str) -> dict[Any, float | str]:
         """Under each setting, the seconds that a call takes, or why it is rejected."""
         works, rejected = {}, {}
@@ -165,11 +170,12 @@ class Bench:
                     if reason := self.inaccuracy():
                         rejected[key] = reason
                     else:
-                        works[key] = self.replay(direction)
-            except internals.Fallback as fallback:
+                        passes = variants.Passes.of(copy.deepcopy(self._module), self._x, self._gradient)
+                        works[key] = timing.GraphReplay(getattr(passes, direction))
+            except RuntimeError as fallback:
                 rejected[key] = str(fallback)
-        samples = timing.interleave(works, self._device, seconds=0.02 * len(works), burst=0.003, min_rounds=5)
-        return {key: statistics.median(times) / CALLS_IN_A_GRAPH for key, times in samples.items()} | rejected
+        samples = timing.interleave(works, self._device, seconds=0.05 * len(works))
+        return {key: statistics.median(times) for key, times in samples.items()} | rejected
 
 
 class Sweep:
@@ -212,7 +218,7 @@ class Sweep:
             [kernel_path.trace_of(*w, self._multiprocessors).forward for w in self._workloads]
         )
 
-    def screen(self, entry: str, others: Sequence[Tile]) -> list[Record]:
+    def screen(self, entry: str, others: Sequence[Tile]) -> list[Trial]:
         """Compiles the best tile so far, which comes first, and its rivals."""
         best, users = self.best[entry], self.users(entry)
         candidates = [best, *others]
@@ -225,34 +231,31 @@ class Sweep:
         }
         # Should the tile in use spill, those that spill no more than it stay in the race.
         allowed_spill = most(usages[best]).spilled_bytes
-        return [
-            {"tile": tile, **most(found)._asdict(), "rejected": unfit(found, allowed_spill), "seconds": {}}
-            for tile, found in usages.items()
-        ]
+        return [Trial(tile, most(found), unfit(found, allowed_spill)) for tile, found in usages.items()]
 
-    def improve(self, entry: str, others: Sequence[Tile]) -> list[Record]:
-        """One round. A trial's `time` is the geometric mean of its times, over the first finisher's."""
+    def improve(self, entry: str, others: Sequence[Tile]) -> list[Trial]:
+        """One round."""
         trials = self.screen(entry, others)
         for workload in self.users(entry):
-            racing = {trial["tile"]: trial for trial in trials if not trial["rejected"]}
+            racing = {trial.tile: trial for trial in trials if not trial.rejected}
             settings: dict[Any, Setting] = {t: functools.partial(forward_tile, entry, t) for t in racing}
             for tile, outcome in self._bench(workload).race(settings, "forward").items():
                 if isinstance(outcome, str):
-                    racing[tile]["rejected"] = f"{outcome} on {workload}"
+                    racing[tile].rejected = f"{outcome} on {workload}"
                 else:
-                    racing[tile]["seconds"][str(workload)] = outcome
+                    racing[tile].seconds.append(outcome)
 
-        finishers = [trial for trial in trials if not trial["rejected"]]
+        finishers = [trial for trial in trials if not trial.rejected]
         if finishers:
-            means = [statistics.geometric_mean(trial["seconds"].values()) for trial in finishers]
+            means = [statistics.geometric_mean(trial.seconds) for trial in finishers]
             for trial, mean in zip(finishers, means, strict=True):
-                trial["time"] = mean / means[0]
-            winner = min(finishers, key=lambda trial: trial["time"])
-            if trials[0]["rejected"] or winner["time"] < 1 - LEAST_GAIN:
-                self.best[entry] = winner["tile"]
+                trial.time = mean / means[0]
+            winner = min(finishers, key=lambda trial: trial.time)
+            if trials[0].rejected or winner.time < 1 - LEAST_GAIN:
+                self.best[entry] = winner.tile
         return trials
 
-    def rounds(self, entries: Sequence[str], seconds: float) -> Iterator[tuple[str, list[Record]]]:
+    def rounds(self, entries: Sequence[str], seconds: float) -> Iterator[tuple[str, list[Trial]]]:
         """Each entry has its turn before any has a second. No round starts after `seconds`."""
         deadline = time.monotonic() + seconds
         self.unfinished = list(entries)
@@ -271,7 +274,7 @@ class Sweep:
     def _untried(self, entry: str, candidates: Sequence[Tile]) -> list[Tile]:
         return [t for t in dict.fromkeys(candidates) if (entry, t) not in self._tried and is_safe(t)]
 
-    def backward_tiles(self) -> Iterator[Record]:
+    def backward_tiles(self) -> Iterator[Row]:
         for workload in self._workloads:
             trace = kernel_path.trace_of(*workload, self._multiprocessors)
             if chosen := kernel_path.backward_tile(internals.extension(), trace):
@@ -279,7 +282,9 @@ class Sweep:
                     tile: functools.partial(backward_tile, tile) for tile in kernel_path.BACKWARD_TILES
                 }
                 outcomes = self._bench(workload).race(settings, "both")
-                yield {"workload": str(workload), "chosen": chosen, "seconds": outcomes}
+                figures = {f"Tile {tile}": Figure(outcome, "s") for tile, outcome in outcomes.items()}
+                figures["csrc/cuda/plan.cu takes"] = Figure(chosen, "count")
+                yield Row("backward_tiles", {"Forward plus backward": str(workload)}, figures)
 
 
 def spelled(tile: Tile) -> str:
@@ -301,51 +306,23 @@ def source(table: dict[str, Tile]) -> str:
     return statement
 
 
-def trials_table(entry: str, trials: Sequence[Record]) -> Table:
-    rows = [
+def tune(sweep: Sweep, entries: Sequence[str], seconds: float, add: Callable[[list[Row]], None]) -> None:
+    """Adds each round to the record at once, since a kernel that faults ends the process."""
+    last_rounds = {}
+    for index, (entry, trials) in enumerate(sweep.rounds(entries, seconds), 1):
+        add([trial.row(f"{entry}, round {index}") for trial in trials])
+        last_rounds[entry] = trials
+    add(
         [
-            spelled(trial["tile"]),
-            *(str(trial[name]) for name in Usage._fields),
-            f"{trial['time']:.3f}" if "time" in trial else trial["rejected"] or "not timed",
+            Row("best_tiles", {"Entry": entry}, {"Tile": Figure(spelled(sweep.best[entry]))})
+            for entry in entries
         ]
-        for trial in trials
-    ]
-    return Table([entry, "Registers", "Spilled", "Shared", "Relative time, or why rejected"], rows)
-
-
-def backward_table(races: Sequence[Record]) -> Table:
-    def cell(outcome: float | str) -> str:
-        return outcome if isinstance(outcome, str) else tables.duration(outcome)
-
-    sizes = kernel_path.BACKWARD_TILES
-    rows = [
-        [race["workload"], *(cell(race["seconds"][tile]) for tile in sizes), str(race["chosen"])]
-        for race in races
-    ]
-    return Table(
-        ["Forward plus backward", *(f"Tile {tile}" for tile in sizes), "csrc/cuda/plan.cu takes"], rows
     )
-
-
-def tune(sweep: Sweep, entries: Sequence[str], seconds: float, save: Callable[[Record], None]) -> None:
-    """Saves after each round, since a kernel that faults ends the process."""
-    found: Record = {"rounds": []}
-    for entry, trials in sweep.rounds(entries, seconds):
-        found["rounds"].append({"entry": entry, "trials": trials})
-        found["table"] = source(sweep.best)
-        save(found)
-        print("", trials_table(entry, trials).text(), sep="\n", flush=True)
-    found |= {"table": source(sweep.best), "unfinished": sweep.unfinished}
-    print("", found["table"], sep="\n", flush=True)
+    print("", source(sweep.best), sep="\n", flush=True)
     if sweep.unfinished:
         print(f"\nTime ran out before these were settled: {' '.join(sweep.unfinished)}")
-
-    found["backward"] = list(sweep.backward_tiles())
-    save(found)
-    if found["backward"]:
-        print("", backward_table(found["backward"]).text(), sep="\n")
-    last_rounds = {each["entry"]: each["trials"] for each in found["rounds"]}
-    if failed := [entry for entry, trials in last_rounds.items() if all(t["rejected"] for t in trials)]:
+    add(list(sweep.backward_tiles()))
+    if failed := [entry for entry, trials in last_rounds.items() if all(t.rejected for t in trials)]:
         sys.exit(f"error: every tile was rejected, the one in use too, for: {' '.join(failed)}")
 
 
@@ -356,12 +333,11 @@ def main(argv: Sequence[str]) -> None:
     add("--cases", nargs="+", default=["*"], metavar="CASE", help="as in layers.py")
     add("--seconds", type=cli.seconds, default=200, help="no round starts after this long (default: 200)")
     add("--compile-only", action="store_true", help="list what the first round's tiles use; needs no GPU")
-    cli.add_jobs(parser)
-    add("--json", type=cli.output_file, metavar="FILE", help="save every trial")
+    add("--jobs", type=cli.at_least(1), default=min(os.cpu_count() or 1, 16), help="compilers at once")
     args = parser.parse_args(argv)
     device, on_gpu = args.device, args.device.type == "cuda"
     try:
-        selected = cases.select(args.cases, cases.GPU)
+        selected = list(map(Case.parse, cases.select(args.cases, ["64x8"] if args.quick else cases.GPU)))
     except ValueError as error:
         sys.exit(f"error: {error}")
     if not args.compile_only:
@@ -370,17 +346,11 @@ def main(argv: Sequence[str]) -> None:
         if internals.is_portable(device):
             sys.exit(f"error: the kernels cannot run, and the path is {internals.describe(device)}")
 
-    capability, multiprocessors = h100.CAPABILITY, h100.MULTIPROCESSORS
+    capability, multiprocessors = kernel_path.H100_CAPABILITY, kernel_path.H100_MULTIPROCESSORS
     if on_gpu:
         card = torch.cuda.get_device_properties(device)
         capability, multiprocessors = 10 * card.major + card.minor, card.multi_processor_count
-    record = records.start("tiles", argv, device) | {"capability": capability}
-    print(f"{tables.provenance(record)}, compiling for sm_{capability}", flush=True)
-
-    def save(found: Record) -> None:
-        if args.json:
-            records.write(record | found, args.json)
-
+    run = cli.Run("tiles", argv, args, f"compiled for sm_{capability}")
     workloads = [Workload(layer, case) for case in selected for layer in variants.on_kernels(case)]
     with compiling.TritonCompiler(capability, args.jobs) as compiler:
         sweep = Sweep(workloads, compiler, multiprocessors, lambda workload: Bench(workload, device))
@@ -388,13 +358,10 @@ def main(argv: Sequence[str]) -> None:
         if unused := [entry for entry in args.entries if entry not in entries]:
             print(f"None of these cases uses: {' '.join(unused)}")
         if not args.compile_only:
-            return tune(sweep, entries, args.seconds, save)
+            return tune(sweep, entries, args.seconds, run.add)
         sweep.compile_all()
-        rounds: list[Record] = []
         for entry in entries:
-            rounds.append({"entry": entry, "trials": sweep.screen(entry, neighbours(entry, TILES[entry]))})
-            save({"rounds": rounds})
-            print("", trials_table(entry, rounds[-1]["trials"]).text(), sep="\n", flush=True)
+            run.add(trial.row(entry) for trial in sweep.screen(entry, neighbours(entry, TILES[entry])))
 
 
 if __name__ == "__main__":

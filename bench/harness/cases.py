@@ -1,4 +1,4 @@
-"""The inputs that layers are timed on. A case is named like `128x64x32x32,g4,channels-last,bfloat16`."""
+"""The inputs that layers are timed on. A case is named like `128x64x32x32,g4,channels-last,relu`."""
 
 from __future__ import annotations
 
@@ -11,34 +11,31 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+GRAMMAR = "SHAPE[,gGROUPS][,channels-last|tokens][,bfloat16|float16][,relu|silu]"
 _NAME = re.compile(
-    r"(?P<shape>[1-9]\d*(x[1-9]\d*){1,4})(,g(?P<groups>[1-9]\d*))?"
-    r"(,(?P<layout>channels-last|tokens))?(,(?P<dtype>bfloat16|float16))?"
+    r"(?P<shape>[1-9]\d*(x[1-9]\d*){1,4})(,g(?P<groups>[1-9]\d*))?(,(?P<layout>channels-last|tokens))?"
+    r"(,(?P<dtype>bfloat16|float16))?(,(?P<activation>relu|silu))?"
 )
 
-CPU_ACTIVATIONS = [
-    f"128x64x32x32{groups}{layout}" for groups in ("", ",g4") for layout in ("", ",channels-last")
-]
-GPU_ACTIVATIONS = [
-    f"256x64x32x32{layout}{dtype}" for dtype in ("", ",bfloat16") for layout in ("", ",channels-last")
-]
-CPU = ["256x512", "128x512", "256x2048", "1024x512", *CPU_ACTIVATIONS, "16x197x768,g12,tokens"]
-# Cases with a target come first, so that a run that is cut short has measured those.
-GPU = [
-    "256x512",
-    "256x2048",
-    "4096x512",
-    *GPU_ACTIVATIONS,
-    "64x256x56x56,g4",
-    "64x256x56x56,g4,channels-last,bfloat16",
-    "64x197x768,g12,tokens",
-    "64x197x768,g12,tokens,bfloat16",
-]
+LAYOUTS = ("", ",channels-last")
+CPU_FEATURES = ["256x512", "1024x512", "256x2048"]
+CPU_RELU = [f"128x64x32x32{groups}{layout},relu" for groups in (",g4", "") for layout in LAYOUTS]
+CPU = [*CPU_FEATURES, *CPU_RELU, "128x64x32x32", "128x64x32x32,g4,channels-last"]
+CPU += ["64x64x32x32,bfloat16", "16x197x768,g12,tokens", "2x16x4x4"]
+GPU_FEATURES = ["256x512", "256x2048", "4096x512"]
+GPU_ACTIVATIONS = [f"256x64x32x32{layout}{dtype}" for dtype in ("", ",bfloat16") for layout in LAYOUTS]
+GPU = [*GPU_FEATURES, *GPU_ACTIVATIONS, "256x64x32x32,g4,channels-last,bfloat16,relu"]
+GPU += ["64x256x56x56,g4", "64x256x56x56,g4,channels-last,bfloat16", "64x197x768,g12,tokens,bfloat16"]
+# The cases of `functions.py`.
+ROOTS = [f"{root},{n}x{n}" for root in ("sqrt", "inv_sqrt") for n in (4, 32, 256, 2048)]
+FUNCTIONS = [*ROOTS, "inv_sqrt,64x256x256", "orthogonalize,768x3072", "w-mse,1024x128"]
+FUNCTIONS += ["pca-fit,200x3072", "pca-fit,200000x384", "pca-transform,48000x384"]
 HEADLINE = {
-    "cpu": ["256x512", "256x2048", "128x64x32x32", "128x64x32x32,g4,channels-last"],
+    "cpu": ["256x512", "256x2048", "128x64x32x32", "128x64x32x32,g4,channels-last", CPU_RELU[1]],
     "cuda": ["256x512", "256x2048", "256x64x32x32", "256x64x32x32,channels-last,bfloat16"],
 }
-QUICK = ["16x32", "64x32", "8x16x4x4,g2", "8x16x4x4,channels-last,bfloat16", "4x9x16,g2,tokens"]
+QUICK = ["16x32", "8x16x4x4,g2,channels-last,relu", "8x16x4x4,bfloat16", "4x9x16,g2,tokens"]
+QUICK += ["inv_sqrt,2x8x8", "orthogonalize,8x16", "pca-fit,32x8"]
 
 
 @dataclass(frozen=True)
@@ -48,18 +45,20 @@ class Case:
     groups: int
     layout: str
     dtype: torch.dtype
+    activation: str | None
 
     @classmethod
     def parse(cls, name: str) -> Case:
         parts = _NAME.fullmatch(name)
         if not parts:
-            raise ValueError(f"{name!r} is not SHAPE[,gGROUPS][,channels-last|tokens][,bfloat16|float16]")
+            raise ValueError(f"{name!r} is not {GRAMMAR}")
         case = cls(
             name,
             shape=tuple(map(int, parts["shape"].split("x"))),
             groups=int(parts["groups"] or 1),
             layout=parts["layout"] or "contiguous",
             dtype=getattr(torch, parts["dtype"] or "float32"),
+            activation=parts["activation"],
         )
         if case.features % case.groups:
             raise ValueError(f"{name}: {case.groups} groups do not divide {case.features} features")
@@ -106,12 +105,12 @@ class Case:
         return stored.movedim(-1, axis)
 
 
-def select(patterns: Sequence[str], defaults: Sequence[str]) -> list[Case]:
-    """Each pattern is a wildcard over the default cases, or the name of any case."""
+def select(patterns: Sequence[str], defaults: Sequence[str]) -> list[str]:
+    """Each pattern is a wildcard over the `defaults`, or any name."""
     names: list[str] = []
     for pattern in patterns:
         matches = fnmatch.filter(defaults, pattern) if "*" in pattern else [pattern]
         if not matches:
             raise ValueError(f"{pattern!r} matches none of: {' '.join(defaults)}")
         names += matches
-    return [Case.parse(name) for name in dict.fromkeys(names)]
+    return list(dict.fromkeys(names))

@@ -2,84 +2,57 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
+from . import timing
 from .cases import Case
-from .timing import interleave
+from .rows import Figure, Row
 
-T = 5
-
-
-class Step(NamedTuple):
-    direction: str
-    name: str
-    passes: int  # over the activation
-    operations: int  # in products; one with a symmetric result counts half
+PASSES = 8  # The forward reads X twice and writes Y. The backward reads X and dY twice each, and writes dX.
 
 
-def measure(device: torch.device, *, quick: bool = False) -> dict[str, float]:
-    """Bytes per second, and operations per second for each dtype of activation."""
-    on_gpu = device.type == "cuda"
-    elements, side = (2**16, 64) if quick else (2**28, 8192) if on_gpu else (2**26, 1536)
+class Ceilings(NamedTuple):
+    """Each is a rate for one second."""
 
-    def best_time(work: Callable[[], object]) -> float:
-        work()
-        return min(interleave({"work": work}, device, seconds=0 if quick else 0.3)["work"])
+    copied_bytes: float
+    operations: float  # in a product of float32 accuracy
+    half_operations: float  # in a product with a 16-bit activation
 
-    def product_rate(dtype: torch.dtype) -> float:
-        a, b, out = torch.randn(3, side, side, device=device, dtype=dtype)
-        return 2 * side**3 / best_time(lambda: torch.mm(a, b, out=out))
+    @classmethod
+    def measure(cls, device: torch.device, *, quick: bool = False) -> Ceilings:
+        on_gpu = device.type == "cuda"
+        elements, side = (2**16, 64) if quick else (2**28, 8192) if on_gpu else (2**26, 1536)
 
-    source = torch.rand(elements, device=device)
-    copy = torch.empty_like(source)
-    ceilings = {"bytes": 2 * source.nbytes / best_time(lambda: copy.copy_(source))}
-    float32 = product_rate(torch.float32)
-    if not on_gpu:  # Half-precision input is multiplied in float32 here.
-        return ceilings | dict.fromkeys(("float32", "bfloat16", "float16"), float32)
+        def best_time(work: timing.Work) -> float:
+            work()
+            return min(timing.interleave({"work": work}, device, seconds=0 if quick else 0.3)["work"])
 
-    precision = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high")
-    try:
-        # Three TF32 products on the tensor cores make one product of float32 accuracy.
-        ceilings["float32"] = max(float32, product_rate(torch.float32) / 3)
-    finally:
-        torch.set_float32_matmul_precision(precision)
-    return ceilings | dict.fromkeys(("bfloat16", "float16"), product_rate(torch.float16))
+        def product_rate(dtype: torch.dtype) -> float:
+            a, b, out = torch.randn(3, side, side, device=device, dtype=dtype)
+            return 2 * side**3 / best_time(lambda: torch.mm(a, b, out=out))
 
+        source, copy = torch.rand(2, elements, device=device)
+        copied, plain = 2 * source.nbytes / best_time(lambda: copy.copy_(source)), product_rate(torch.float32)
+        if not on_gpu:  # Half-precision input is multiplied in float32 here.
+            return cls(copied, plain, plain)
+        half = product_rate(torch.float16)
+        # Tensor cores take TF32 at half that rate, and three such products make one of float32 accuracy.
+        return cls(copied, max(plain, half / 6), half)
 
-def floor(layer: str, case: Case, ceilings: dict[str, float]) -> dict[str, float]:
-    """The seconds that forward plus backward needs for its memory traffic alone, and its products alone."""
-    rate = ceilings[str(case.dtype).removeprefix("torch.")]
-    work = steps(layer, case)
-    return {
-        "bandwidth": sum(step.passes for step in work) * case.nbytes / ceilings["bytes"],
-        "matrix": sum(step.operations / (rate if step.passes else ceilings["float32"]) for step in work),
-    }
+    def floor(self, layer: str, case: Case) -> float:
+        """The longer of the times for the passes over the activation and for the products with it.
 
+        A product with a symmetric result counts half. The solve is left out: its length depends on the data.
+        """
+        width = case.features // case.groups
+        side = width if layer == "swbn" else min(width, case.samples)
+        operations = (7 if layer == "swbn" else 9) * case.samples * case.features * side
+        rate = self.operations if case.dtype == torch.float32 else self.half_operations
+        return max(PASSES * case.nbytes / self.copied_bytes, operations / rate)
 
-def steps(layer: str, case: Case) -> list[Step]:
-    """Forward reads X twice and writes Y; backward reads X and dY twice each and writes dX."""
-    m, c = case.samples, case.features // case.groups
-    if layer == "swbn":
-        operations = m * c**2, 5 * c**3, 2 * m * c**2, 2 * m * c**2, 0, 2 * m * c**2
-    elif m >= c:
-        operations = (
-            m * c**2,
-            3 * (T - 1) * c**3,
-            2 * m * c**2,
-            2 * m * c**2,
-            6 * (T - 1) * c**3,
-            4 * m * c**2,
-        )
-    else:  # The sample side also has to form the c × c matrix for the running average.
-        wide, square = c * m**2, (T - 1) * m**3
-        operations = wide, 5 * square, 4 * wide + m * c**2, 4 * wide, 6 * square, 2 * wide
-    names = itertools.product(("forward", "backward"), ("moments", "solve", "apply"))
-    return [
-        Step(*name, passes, case.groups * count)
-        for name, passes, count in zip(names, (1, 0, 2, 2, 0, 3), operations, strict=True)
-    ]
+    def row(self) -> Row:
+        titles = "Copy, GB/s", "Float32 product, GFLOP/s", "16-bit product, GFLOP/s"
+        figures = {title: Figure(rate / 1e9) for title, rate in zip(titles, self, strict=True)}
+        return Row("ceilings", {"Ceilings": "measured"}, figures)

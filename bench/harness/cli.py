@@ -1,4 +1,4 @@
-"""Options that the commands have in common, and their progress line."""
+"""Options that the commands have in common, and what they print and save while they run."""
 
 from __future__ import annotations
 
@@ -8,9 +8,13 @@ import os
 import shutil
 import sys
 import time
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import torch
+
+from . import records, tables, targets
+from .rows import Row
 
 
 def plain_parser(description: str | None) -> argparse.ArgumentParser:
@@ -21,22 +25,15 @@ def plain_parser(description: str | None) -> argparse.ArgumentParser:
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     result = plain_parser(description)
-    result.add_argument(
-        "--device", type=device, default="best", help="cpu, cuda, cuda:N or mps (default: the best at hand)"
-    )
+    add_common_options(result)
     return result
 
 
-def add_jobs(parser: argparse.ArgumentParser) -> None:
-    def positive(text: str) -> int:
-        if int(text) < 1:
-            raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
-        return int(text)
-
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    parser.add_argument(
-        "--jobs", type=positive, default=min(cores, 16), help="compilers at once (default: %(default)s)"
-    )
+def add_common_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", type=device, default="best", help="cpu, cuda, cuda:N or mps (default: the best at hand)")
+    add("--quick", action="store_true", help="tiny sizes and the fewest rounds, to see that it works")
+    add("--json", type=output_file, metavar="FILE", help="save the figures with hardware and versions")
 
 
 def device(name: str) -> torch.device:
@@ -66,11 +63,13 @@ def seconds_to_measure(args: argparse.Namespace, on_a_cpu: float, elsewhere: flo
     return 0 if args.quick else on_a_cpu if args.device.type == "cpu" else elsewhere
 
 
-def at_least_two(text: str) -> int:
-    value = int(text)
-    if value < 2:
-        raise argparse.ArgumentTypeError(f"must be at least 2, got {text}")
-    return value
+def at_least(least: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}, got {text}")
+        return int(text)
+
+    return integer
 
 
 def output_file(text: str) -> Path:
@@ -82,25 +81,42 @@ def output_file(text: str) -> Path:
     return path
 
 
-class Progress:
-    """One line on stderr: rewritten in place on a terminal, repeated every few seconds in a log."""
+class Run:
+    """A command's record while it is measured. Rows are printed and saved as they come."""
 
     LOG_INTERVAL = 5.0
 
-    def __init__(self) -> None:
-        self._start = time.monotonic()
-        self._last_logged = -math.inf
+    def __init__(self, script: str, argv: Sequence[str], args: argparse.Namespace, path: str) -> None:
+        self.record = records.start(script, argv, args.device, rehearsal=args.quick)
+        self.record.path, self._file = path, args.json
+        self._start, self._last_logged = time.monotonic(), -math.inf
+        print(self.record.provenance, f"whiten: {path}", sep="\n", flush=True)
 
-    def show(self, text: str) -> None:
+    def progress(self, *parts: str) -> None:
+        """One line on stderr: rewritten in place on a terminal, repeated every few seconds in a log."""
         now = time.monotonic()
-        line = f"[{now - self._start:4.0f} s] {text}"
+        line = f"[{now - self._start:4.0f} s] {': '.join(parts)}"
         if sys.stderr.isatty():
-            width = shutil.get_terminal_size().columns - 1
-            print(f"\r\033[K{line[:width]}", end="", file=sys.stderr, flush=True)
+            self._rewrite(line[: shutil.get_terminal_size().columns - 1])
         elif now - self._last_logged >= self.LOG_INTERVAL:
             self._last_logged = now
             print(line, file=sys.stderr, flush=True)
 
-    def clear(self) -> None:
+    def add(self, rows: Iterable[Row]) -> None:
+        rows = list(rows)
+        self.record.rows += rows
+        if self._file:
+            self.record.write(self._file)
+        self._rewrite("")
+        tables.show(rows)
+
+    def conclude(self) -> None:
+        """Prints the verdict on each target that was measured."""
+        verdicts = targets.verdicts(self.record.hardware["type"], self.record.rows)
+        tables.show([row for row in verdicts if "Verdict" in row.figures])
+        print("", tables.LEGEND, *([f"Wrote {self._file}"] if self._file else []), sep="\n")
+
+    @staticmethod
+    def _rewrite(line: str) -> None:
         if sys.stderr.isatty():
-            print("\r\033[K", end="", file=sys.stderr, flush=True)
+            print(f"\r\033[K{line}", end="", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""What the compilers report of each kernel: registers, spills and shared memory. No GPU is needed."""
+"""What Triton's compiler reports of each kernel: registers, spills and shared memory. No GPU is needed."""
 
 from __future__ import annotations
 
@@ -6,26 +6,15 @@ import functools
 import importlib
 import importlib.util
 import multiprocessing
-import os
-import re
-import subprocess
-import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
-from types import ModuleType
-from typing import Any, NamedTuple
 
 import triton
 
-from . import internals, offline
+from . import offline
 from .kernel_path import Call
 from .offline import Usage
-from .records import ROOT
-
-_CUDA_KERNEL = re.compile(r"(\w+)_kernel(?:<(.*?)>)?\(.*:\n\s*REG:(\d+) STACK:(\d+) SHARED:\d+ LOCAL:(\d+)")
-_CUDA_TYPES = {"float": "torch.float32", "__nv_bfloat16": "torch.bfloat16", "__half": "torch.float16"}
 
 
 class TritonCompiler:
@@ -74,73 +63,3 @@ def _compile(capability: int, calls: Sequence[Call]) -> list[Usage | str]:
 
 
 _usage = functools.cache(offline.usage)
-
-
-class CudaKernel(NamedTuple):
-    name: str  # as in `whiten._C.rehearse`
-    template: tuple[str, ...]
-    registers: int
-    spilled_bytes: int
-
-
-def cuda_extension(capability: int) -> tuple[ModuleType, list[CudaKernel]]:
-    """`whiten._C` and its kernels, or a new build of csrc/ if that has none for this architecture."""
-    spec = importlib.util.find_spec("whiten._C")
-    if spec and spec.origin and (kernels := _kernels_in(Path(spec.origin), capability)):
-        return internals.extension(), kernels
-    library = _build(capability)
-    spec = importlib.util.spec_from_file_location("_C", library)
-    assert spec and spec.loader
-    extension = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(extension)
-    return extension, _kernels_in(library, capability)
-
-
-def _kernels_in(library: Path, capability: int) -> list[CudaKernel]:
-    report = _run(triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-arch", f"sm_{capability}", library)
-    return parse_cuda_report(_run("c++filt", input=report))
-
-
-def parse_cuda_report(report: str) -> list[CudaKernel]:
-    return [
-        CudaKernel(name, tuple(filter(None, template.split(", "))), int(registers), int(stack) + int(local))
-        for name, template, registers, stack, local in _CUDA_KERNEL.findall(report)
-    ]
-
-
-def _build(capability: int) -> Path:
-    folder = ROOT / "build" / f"sm_{capability}"
-    folders = [f"--build-lib={folder}", f"--build-temp={folder / 'objects'}"]
-    environment = os.environ | {"TORCH_CUDA_ARCH_LIST": f"{capability / 10:.1f}", "WHITEN_NO_CUDA": "0"}
-    _run(sys.executable, "setup.py", "build_ext", *folders, cwd=ROOT, env=environment)
-    return max(folder.glob("whiten/_C*.so"), key=os.path.getmtime)
-
-
-def _run(*command: str | Path, **options: Any) -> str:
-    done = subprocess.run(command, capture_output=True, text=True, **options)
-    if done.returncode:
-        raise RuntimeError(f"{' '.join(map(str, command))} failed:\n{(done.stdout + done.stderr)[-2000:]}")
-    return done.stdout
-
-
-def launched(
-    kernels: Sequence[CudaKernel], name: str, fields: Mapping[str, Any], tile: int | None
-) -> CudaKernel:
-    """The instance of a kernel that a plan with these fields launches.
-
-    A template argument is the activation's type, whether its channels are innermost, or a size. The size is
-    the plan's tile if it has one, and otherwise the smallest order that holds a group.
-    """
-    inner, dtype = fields["geometry"][1], fields["dtypes"][0]
-
-    def suits(argument: str) -> bool:
-        if argument.isdigit():
-            return int(argument) == tile if tile else int(argument) >= fields["size"]
-        if argument in ("true", "false"):
-            return (argument == "true") == (inner <= 1)
-        return _CUDA_TYPES.get(argument) == dtype
-
-    found = [kernel for kernel in kernels if kernel.name == name and all(map(suits, kernel.template))]
-    if not found:
-        raise RuntimeError(f"the built extension has no {name} kernel for this plan; build it again")
-    return min(found, key=lambda kernel: [int(size) for size in kernel.template if size.isdigit()])

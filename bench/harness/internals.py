@@ -12,45 +12,21 @@ from unittest import mock
 
 import torch
 
-from whiten import _backends
-from whiten._backends import describe
+from whiten._backends import blas, cpu, describe
 from whiten._backends.cuda import backward, gpu, tiles
-from whiten._backends.cuda.gpu import can_overlap, extension
+from whiten._backends.cuda.gpu import extension
 from whiten._backends.cuda.launch import Launch, Operand, Series
 from whiten._backends.cuda.tiles import TILES, Tile
 from whiten._core import plan
-from whiten._core.compat import direct_apply
 from whiten._core.operands import Hyperparameters
-from whiten._core.problem import TILE
-from whiten._core.stages import Refusal
+from whiten._core.problem import TILE, Problem
+from whiten._core.stages import Call, Stages, Step
 from whiten._published import PublishedIterNorm, PublishedSWBN
 
-__all__ = [
-    "TILE",
-    "TILES",
-    "Fallback",
-    "Hyperparameters",
-    "Launch",
-    "Operand",
-    "PublishedIterNorm",
-    "PublishedSWBN",
-    "Tile",
-    "backward_tile",
-    "can_overlap",
-    "describe",
-    "direct_apply",
-    "extension",
-    "forward_tile",
-    "is_portable",
-    "launching",
-    "on_the_described_path",
-    "pretended_gpu",
-    "tiles",
-]
+__all__ = ["TILE", "TILES", "Hyperparameters", "Launch", "Operand", "PublishedIterNorm", "PublishedSWBN"]
+__all__ += ["Tile", "describe", "extension", "tiles"]
 
-
-class Fallback(Exception):
-    """A layer left the path that its figures would be published under."""
+STAGE_PREFIX = "whiten: "
 
 
 @contextlib.contextmanager
@@ -68,20 +44,35 @@ def is_portable(device: torch.device) -> bool:
     return describe(device).startswith("portable")
 
 
-def _forbid(refusal: Refusal) -> None:
-    if refusal.is_fallback:
-        raise Fallback(f"whiten fell back to its portable path, which is not timed: {refusal.reason}")
+def on_the_described_path(device: torch.device) -> AbstractContextManager[Any]:
+    """Where `describe` promises kernels, a layer that falls back raises a RuntimeError."""
+    return mock.patch.dict(os.environ, {} if is_portable(device) else {"WHITEN_BACKEND": "kernels"})
 
 
-def on_the_described_path(device: torch.device) -> AbstractContextManager[None]:
-    """Where `describe` promises kernels, a layer that falls back raises an error."""
-    if is_portable(device):
-        return contextlib.nullcontext()
-    return _planned_under(mock.patch.object(_backends, "report", _forbid))
+def profiled(device: torch.device) -> AbstractContextManager[None]:
+    """Inside, the profiler can tell a layer's parts apart.
+
+    On a GPU each kernel starts only when the last has ended, or its time would include its wait. Elsewhere
+    each stage is a call of its own, under its name.
+    """
+    if device.type == "cuda":
+        return _planned_under(mock.patch.dict(os.environ, WHITEN_LAUNCH="plain"))
+    return _planned_under(*(mock.patch.object(b, "prepare", _stage_by_stage(b.prepare)) for b in (cpu, blas)))
 
 
-def launching(way: str) -> AbstractContextManager[None]:
-    return _planned_under(mock.patch.dict(os.environ, WHITEN_LAUNCH=way))
+def _stage_by_stage(prepare: Callable[..., Step]) -> Callable[..., Step]:
+    def prepare_apart(problem: Problem, stages: Stages, needs: Any) -> Step:
+        runs = [stages] if problem.sample_side else [(stage,) for stage in stages]
+        steps = {", ".join(stage.name.lower() for stage in run): prepare(problem, run, needs) for run in runs}
+
+        def take(call: Call) -> None:
+            for name, step in steps.items():
+                with torch.profiler.record_function(STAGE_PREFIX + name):
+                    step(call)
+
+        return take
+
+    return prepare_apart
 
 
 def forward_tile(entry: str, tile: Tile) -> AbstractContextManager[None]:
@@ -113,8 +104,6 @@ def pretended_gpu(native: Any, kernel_for: Callable[[Launch], Any], multiprocess
         ),
         mock.patch.object(schedule, "Series", series),
         mock.patch.object(trust, "objection", lambda problem: None),  # It would compare results.
-        mock.patch.object(_backends, "report", _forbid),
-        mock.patch.dict(os.environ),
+        mock.patch.dict(os.environ, WHITEN_BACKEND="kernels"),
     ):
-        os.environ.pop("WHITEN_BACKEND", None)
         yield

@@ -1,9 +1,7 @@
-"""Runs the launch code of a GPU on CPU tensors and launches nothing, to time that code or list its plans."""
+"""Runs the launch code of a GPU on CPU tensors and launches nothing, to list what it would launch."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from types import ModuleType, SimpleNamespace
@@ -11,11 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import h100, internals, variants
+from . import internals, variants
 from .cases import Case
 from .internals import Launch, Operand
 
 BACKWARD_TILES = (32, 64)
+H100_CAPABILITY, H100_MULTIPROCESSORS = 90, 132
 
 
 class Call(NamedTuple):
@@ -78,17 +77,10 @@ class _IdleExtension:
         return plan
 
 
-@contextlib.contextmanager
-def without_launches(multiprocessors: int = h100.MULTIPROCESSORS) -> Iterator[Trace]:
-    """Inside, layers take the kernel path on CPU tensors, and their results are uninitialised memory."""
+def trace_of(layer: str, case: Case, multiprocessors: int = H100_MULTIPROCESSORS) -> Trace:
+    """What one forward and backward would launch. No activation is touched, so any size is quick."""
     trace = Trace()
     with internals.pretended_gpu(_IdleExtension(trace), partial(_IdleKernel, trace=trace), multiprocessors):
-        yield trace
-
-
-def trace_of(layer: str, case: Case, multiprocessors: int = h100.MULTIPROCESSORS) -> Trace:
-    """What one forward and backward would launch. No activation is touched, so any size is quick."""
-    with without_launches(multiprocessors) as trace:
         variants.build(layer, case, case.empty(), case.empty()).both()
     return trace
 

@@ -1,4 +1,4 @@
-"""What a function allocates, saves for backward, and launches."""
+"""What a function allocates, what it saves for backward, and where its time goes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import json
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,14 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
+from . import internals
+from .rows import Figure, Row
 from .timing import Work, synchronize
 
 Event = dict[str, Any]
 
-GPU_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset")
+_ON_THE_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
+_LEAST_SHARE = 0.002  # of the time, for a part to get a row of its own
 
 
 def trace(work: Work, device: torch.device, *, memory: bool = False) -> list[Event]:
@@ -58,8 +61,8 @@ def storage_bytes(tensors: Iterable[Tensor]) -> int:
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
-def with_saved_bytes(forward: Callable[[], Tensor]) -> tuple[Tensor, int]:
-    """The result of a forward pass, and the memory that autograd keeps for its backward."""
+def saved_bytes(forward: Work) -> int:
+    """The memory that autograd keeps for the backward."""
     saved: list[Tensor] = []
 
     def pack(tensor: Tensor) -> Tensor:
@@ -67,25 +70,54 @@ def with_saved_bytes(forward: Callable[[], Tensor]) -> tuple[Tensor, int]:
         return saved[-1]
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        result = forward()
-    return result, storage_bytes(saved)
+        forward()
+    return storage_bytes(saved)
 
 
-def time_per_kernel(
-    events: Iterable[Event], calls: int, categories: Collection[str] = GPU_CATEGORIES
-) -> list[dict[str, Any]]:
-    """Launches and seconds per call for each kernel in a trace of `calls` calls, in order of first launch."""
+def parts(case: str, work: Work, device: torch.device, calls: int) -> list[Row]:
+    """A call's time in each kernel on a GPU, and elsewhere in each of our stages and PyTorch's operators."""
+
+    def repeated() -> None:
+        for _ in range(calls):
+            work()
+
+    with internals.profiled(device):
+        work()
+        events = trace(repeated, device)
+    return list(tally(case, _kernels(events) if device.type == "cuda" else _outermost(events), calls))
+
+
+def tally(case: str, events: Iterable[Event], calls: int) -> Iterator[Row]:
+    """In the order in which the parts first ran."""
     by_name: dict[str, list[Event]] = defaultdict(list)
     for event in events:
-        if event.get("cat") in categories:
-            by_name[event["name"]].append(event)
-    return [
-        {
-            "name": name,
-            "launches": len(launches) / calls,
-            "seconds": sum(launch["dur"] for launch in launches) * 1e-6 / calls,
-            "registers": launches[0]["args"].get("registers per thread"),
-            "shared_bytes": launches[0]["args"].get("shared memory"),
+        name = event["name"].removeprefix("void ").replace("(anonymous namespace)::", "")
+        by_name[name.partition("(")[0][:70]].append(event)
+    if not by_name:
+        raise RuntimeError("the profiler saw nothing; on a GPU it needs CUPTI, and no other profiler")
+    by_name["all"] = list(itertools.chain(*by_name.values()))
+    total = sum(event["dur"] for event in by_name["all"])
+    for name, runs in by_name.items():
+        microseconds = sum(event["dur"] for event in runs)
+        figures = {
+            "Calls": Figure(len(runs) / calls, "count"),
+            "Time": Figure(microseconds * 1e-6 / calls, "s"),
+            "Share": Figure(microseconds / total, "%"),
         }
-        for name, launches in by_name.items()
-    ]
+        for title, key in (("Registers", "registers per thread"), ("Shared bytes", "shared memory")):
+            if name != "all" and key in runs[0].get("args", ()):
+                figures[title] = Figure(runs[0]["args"][key], "count")
+        if microseconds >= _LEAST_SHARE * total:
+            yield Row("profile", {"Profile": case, "Part": name}, figures)
+
+
+def _kernels(events: Iterable[Event]) -> Iterator[Event]:
+    return (event for event in events if event.get("cat") in _ON_THE_GPU)
+
+
+def _outermost(events: Iterable[Event]) -> Iterator[Event]:
+    busy_until = 0.0
+    for event in events:
+        if event.get("name", "").startswith(("aten::", internals.STAGE_PREFIX)) and event["ts"] >= busy_until:
+            busy_until = event["ts"] + event["dur"]
+            yield event

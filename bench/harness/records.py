@@ -1,14 +1,15 @@
-"""Result files: JSON that says what was measured, by which command, on what, and holds no local path."""
+"""The record that every command writes: its rows, and by which command and on what they were measured."""
 
 from __future__ import annotations
 
 import json
-import os
 import platform
 import re
 import shlex
+import shutil
 import subprocess
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from importlib import metadata
 from pathlib import Path
@@ -16,82 +17,99 @@ from typing import Any
 
 import torch
 
-Record = dict[str, Any]
+from experiment_kit import hardware
+from experiment_kit.atomic import atomic_write
 
-FORMAT_VERSION = 1
-BENCHMARKS = ("overhead", "networks", "layers", "kernels", "budget", "host_time")
-ROOT = Path(__file__).resolve().parents[2]
+from . import ROOT, migration
+from .rows import Figure, Row
 
-_OUTPUT_OPTIONS = ("--json", "--chart", "--logs")
+FORMAT_VERSION = 2
+RESULTS = Path("bench", "results")
+
+_OUTPUT_OPTIONS = ("--json", "--chart", "--out", "--work")
 _FOLDERS_OF_AN_ABSOLUTE_PATH = re.compile(r"(?<![\w.)…/])(/+[^\s/'\"]+)+/")
 
 
-def start(kind: str, argv: Sequence[str], device: torch.device, *, rehearsal: bool = False) -> Record:
-    """The head of a record. A rehearsal only shows that a command works, so reports leave it out."""
-    return {
-        "format_version": FORMAT_VERSION,
-        "kind": kind,
-        "rehearsal": rehearsal,
-        "command": shlex.join(["python", f"bench/{kind}.py", *_portable_arguments(argv)]),
-        "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        "commit": _commit(),
-        "hardware": _hardware(device),
-        "versions": {
-            "python": platform.python_version(),
-            "torch": str(torch.__version__),
-            "cuda": torch.version.cuda,
-            **{package: _version(package) for package in ("whiten", "triton", "numpy")},
-        },
+@dataclass
+class Record:
+    command: str
+    date: str
+    commit: str | None
+    rehearsal: bool  # It only shows that a command works, so it is never published.
+    hardware: dict[str, Any]
+    versions: dict[str, str | None]
+    path: str = ""  # that whiten takes on the device
+    rows: list[Row] = field(default_factory=list)
+
+    @property
+    def machine(self) -> str:
+        name, kind, threads = (self.hardware[key] for key in ("name", "type", "threads"))
+        details = f"CPU, {threads} thread{'s' * (threads != 1)}" if kind == "cpu" else kind.upper()
+        return f"{name} ({details})"
+
+    @property
+    def provenance(self) -> str:
+        commit = self.commit or "unknown"
+        return f"{self.machine}, torch {self.versions['torch']}, commit {commit}, {self.date[:10]}"
+
+    def write(self, file: Path) -> None:
+        """One line for each row, and no local path."""
+        head = {"format_version": FORMAT_VERSION, **vars(self)}
+        lines = [_json(row._asdict()) for row in head.pop("rows")]
+        text = _json(head).removesuffix("}") + ', "rows": [\n' + ",\n".join(lines) + "\n]}\n"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(file) as output:
+            output.write(text.encode(errors="backslashreplace"))
+
+
+def start(script: str, argv: Sequence[str], device: torch.device, *, rehearsal: bool = False) -> Record:
+    machine = {
+        "type": device.type,
+        "name": hardware.device_name(device),
+        "processor": hardware.processor(),
+        "threads": torch.get_num_threads(),
+        "system": f"{platform.system()} {platform.machine()}",
     }
+    if device.type == "cuda":
+        machine["driver"] = _first_line("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
+    versions = {"python": platform.python_version(), "torch": torch.__version__, "cuda": torch.version.cuda}
+    for package in ("whiten", "triton", "numpy", "scikit-learn", "timm"):
+        versions[package] = next((found.version for found in metadata.distributions(name=package)), None)
+    command = shlex.join(["python", f"bench/{script}.py", *_portable_arguments(argv)])
+    date = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    return Record(command, date, _commit(), rehearsal, machine, versions)
 
 
-def write(record: Record, path: Path) -> None:
-    """Replace the file in one step, so that a killed run leaves the last complete version."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_text(json.dumps(_tidy(record), indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
-    draft.replace(path)
-
-
-def read(path: Path) -> Record:
+def read(file: Path) -> Record:
     try:
-        record = json.loads(path.read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
-        raise ValueError(f"cannot read {path}: {error}") from error
-    version = record.get("format_version") if isinstance(record, dict) else None
-    if version != FORMAT_VERSION:
-        raise ValueError(f"{path} has format version {version}; this code reads version {FORMAT_VERSION}")
-    return record
+        stored = json.loads(file.read_bytes())
+        version = stored.pop("format_version")
+        if version == 1:
+            head, rows = migration.from_version_1(stored)
+            return Record(**head, rows=rows)
+        if version == FORMAT_VERSION:
+            return Record(**stored | {"rows": [_row(**row) for row in stored["rows"]]})
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ValueError(f"cannot read {file} as a record: {type(error).__name__}: {error}") from error
+    raise ValueError(f"{file} has format version {version}; this code reads up to {FORMAT_VERSION}")
 
 
-def inside(record: Record) -> list[Record]:
-    """The benchmarks' records in a suite's record, also those of a stage that was cut short."""
-    results = {
-        name: record.get("stages", {}).get(name, {}).get("result") for name in (*BENCHMARKS, "headline")
-    }
-    return [
-        result | {"commit": record["commit"], "stage": name} for name, result in results.items() if result
-    ]
-
-
-def case(record: Record, name: str) -> Record | None:
-    return next((case for case in record["cases"] if case["name"] == name), None)
-
-
-def fastest(case: Record, layer: str) -> Record | None:
-    """A layer's forward plus backward time in the mode, eager, compiled or graphed, that suits it best."""
-    timings = [
-        variant["both"]
-        for name, variant in case["variants"].items()
-        if name.partition(":")[0] == layer and "x10" not in name and "both" in variant
-    ]
-    return min(timings, key=lambda timing: timing["median"], default=None)
+def read_folder(folder: Path) -> list[Record]:
+    """Oldest first."""
+    return sorted(map(read, sorted(folder.glob("*.json"))), key=lambda record: record.date)
 
 
 def folder_name(folder: Path) -> str:
     """Enough of a data set's path to recognise it by."""
     folder = folder.resolve()
     return f"{folder.parent.name}/{folder.name}" if folder.name in ("train", "val", "test") else folder.name
+
+
+def _row(topic: str, labels: dict[str, str], figures: dict[str, dict[str, Any]]) -> Row:
+    def figure(value: float | str, unit: str = "", **ranges: list[float]) -> Figure:
+        return Figure(value, unit, **{name: (low, high) for name, (low, high) in ranges.items()})
+
+    return Row(topic, labels, {title: figure(**stored) for title, stored in figures.items()})
 
 
 def _portable_arguments(argv: Sequence[str]) -> list[str]:
@@ -103,7 +121,13 @@ def _portable_arguments(argv: Sequence[str]) -> list[str]:
     ]
 
 
+def _json(value: Any) -> str:
+    return json.dumps(_tidy(value), ensure_ascii=False)
+
+
 def _tidy(value: Any) -> Any:
+    if isinstance(value, Figure):
+        value = {key: item for key, item in value._asdict().items() if item or key == "value"}
     if isinstance(value, dict):
         return {key: _tidy(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -115,48 +139,18 @@ def _tidy(value: Any) -> Any:
     return value
 
 
-def _hardware(device: torch.device) -> Record:
-    processor = _processor()
-    hardware = {
-        "type": device.type,
-        "name": torch.cuda.get_device_name(device) if device.type == "cuda" else processor,
-        "processor": processor,
-        "threads": torch.get_num_threads(),
-        "system": f"{platform.system()} {platform.machine()}",
-    }
-    if device.type == "cuda":
-        drivers = _output_of("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
-        hardware["driver"] = drivers.partition("\n")[0] or None
-    return hardware
-
-
-def _processor() -> str:
-    if platform.system() == "Darwin":
-        return _output_of("sysctl", "-n", "machdep.cpu.brand_string")
-    info = Path("/proc/cpuinfo")
-    model = re.search(r"^model name\s*: (.+)", info.read_text(), re.MULTILINE) if info.exists() else None
-    return model[1] if model else platform.processor() or platform.machine()
-
-
 def _commit() -> str | None:
     if not (ROOT / ".git").exists():
         return None
     git = ("git", "--no-optional-locks", "-C", str(ROOT))
-    commit = _output_of(*git, "rev-parse", "--short", "HEAD")
-    changes = _output_of(*git, "status", "--porcelain", "--", "whiten", "csrc", "bench", ":!bench/results")
-    return f"{commit}-dirty" if commit and changes else commit or None
+    commit = _first_line(*git, "rev-parse", "--short", "HEAD")
+    changes = _first_line(*git, "status", "--porcelain", "--", "whiten", "csrc", "bench", f":!{RESULTS}")
+    return f"{commit}-dirty" if commit and changes else commit
 
 
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
+def _first_line(*command: str) -> str | None:
+    """What a program prints first, if it is installed and succeeds: these details are optional."""
+    if not shutil.which(command[0]):
         return None
-
-
-def _output_of(*command: str) -> str:
-    """What a command prints, or nothing if it is missing or fails: these details are optional."""
-    try:
-        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=20).stdout.strip()
-    except (OSError, subprocess.SubprocessError):
-        return ""
+    done = subprocess.run(command, capture_output=True, text=True)
+    return None if done.returncode else done.stdout.partition("\n")[0] or None

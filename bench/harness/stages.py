@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import re
 import signal
 import subprocess
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
 from .records import Record
+from .rows import Figure, Row
 
-_TAIL_CHARACTERS = 4000  # In the record.
-_TAIL_LINES = 20  # On the screen.
+PATIENCE = 4  # A stage that takes this many times its estimate has hung.
+GRACE = 15  # seconds in which a stage may save its work
+
+_TAIL_LINES = 20
 # The lines that tell of a failure, as these write them, in order: plugin/failures_at_once.py, `whiten check`,
 # compute-sanitizer, Python, and the compilers and benchmarks.
 _FAILURE = re.compile(
@@ -30,37 +32,43 @@ _FAILURE = re.compile(
 class Stage:
     name: str
     command: list[str]
-    limit: float  # Seconds.
-    writes_json: bool = False  # Whether the command takes `--json FILE`.
-    skip: str | None = None  # Why it cannot run here.
+    estimate: float  # seconds on an H100 with 16 cores, with cold caches
+    skip: str | None = None  # why it cannot run here
     environment: Mapping[str, str] = field(default_factory=dict)
-    timed: bool = False  # Whether it measures, and so needs the machine to itself and kernels that are right.
+    timed: bool = False  # whether it measures, and so needs kernels that are right
+    prepare: Callable[[], object] = lambda: None
+    collect: Callable[[Record], object] = lambda record: None  # adds what it measured to the suite's record
+
+    def outcome(self, status: str, reason: str = "", seconds: float | None = None) -> Row:
+        time = Figure("") if seconds is None else Figure(seconds, "s")
+        figures = {"Status": Figure(status), "Time": time, "Reason": Figure(reason)}
+        return Row("suite", {"Stage": self.name}, figures)
 
 
-def run(stage: Stage, folder: Path, limit: float, stop: threading.Event) -> Record:
-    """Run a stage in `folder`, which gets its log, until it ends, `limit` seconds pass or `stop` is set.
+def run(stage: Stage, logs: Path, deadline: float, stop: threading.Event) -> Row:
+    """Run a stage in the folder of `logs`, until it ends or hangs, the `deadline` comes or `stop` is set.
 
     Each failure is printed when the stage reports it. If it does not pass, the end of its log follows.
     """
-    log, result = folder / f"{stage.name}.log", folder / f"{stage.name}.json"
-    result.unlink(missing_ok=True)
-    start = time.monotonic()
-    with log.open("wb") as output:
-        try:
+    log, start = logs / f"{stage.name}.log", time.monotonic()
+    try:
+        stage.prepare()
+        with log.open("wb") as output:
             process = subprocess.Popen(
-                [*stage.command, *(["--json", str(result)] if stage.writes_json else [])],
-                cwd=folder,
+                stage.command,
+                cwd=logs,
                 env={**os.environ, "PYTHONUNBUFFERED": "1", **stage.environment},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
-        except OSError as error:
-            return {"status": "failed", "reason": str(error)}
+    except OSError as error:
+        return stage.outcome("failed", str(error))
+    limit = start + PATIENCE * stage.estimate
     with log.open("rb") as unread:
         try:
-            while (code := process.poll()) is None and time.monotonic() - start < limit:
+            while (code := process.poll()) is None and time.monotonic() < min(limit, deadline):
                 if stop.wait(0.05):
                     break
                 _show_failures(stage, unread)
@@ -68,23 +76,21 @@ def run(stage: Stage, folder: Path, limit: float, stop: threading.Event) -> Reco
             _end(process)
         _show_failures(stage, unread)
 
-    outcome = _status(code, limit, stop.is_set())
-    outcome["seconds"] = time.monotonic() - start
-    if stage.writes_json:
-        try:
-            outcome["result"] = json.loads(result.read_text(encoding="utf-8"))
-        except (OSError, ValueError):
-            if code == 0:
-                outcome |= {"status": "failed", "reason": "it wrote no result"}
-    if outcome["status"] != "passed" or not stage.writes_json:
-        tail = log.read_text(encoding="utf-8", errors="replace")[-_TAIL_CHARACTERS:]
-        outcome["output"] = tail.splitlines()[len(tail) == _TAIL_CHARACTERS :]  # Whole lines only.
-    if outcome["status"] != "passed":
-        _show(stage, [line for line in outcome["output"][-_TAIL_LINES:] if not _FAILURE.search(line)])
-    return outcome
+    seconds = time.monotonic() - start
+    if code == 0:
+        return stage.outcome("passed", "", seconds)
+    if code is None and (stop.is_set() or deadline < limit):
+        return stage.outcome("unfinished", "interrupted" if stop.is_set() else "no time was left", seconds)
+    tail = log.read_text(encoding="utf-8", errors="replace").splitlines()[-_TAIL_LINES:]
+    _show(stage, [line for line in tail if not _FAILURE.search(line)])
+    reason = "it hung" if code is None else f"exit status {code}" if code > 0 else f"signal {-code}"
+    return stage.outcome("failed", reason, seconds)
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
+    process.terminate()  # at which a training run saves its checkpoint
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(GRACE)
     # The whole group goes: a compiler's or pytest's workers would keep the GPU from the next stage.
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
@@ -102,11 +108,3 @@ def _show_failures(stage: Stage, unread: BinaryIO) -> None:
 def _show(stage: Stage, lines: Iterable[str]) -> None:
     if text := "".join(f"[{stage.name}] {line}\n" for line in lines):
         print(text, end="", flush=True)  # In one piece, since other stages print too.
-
-
-def _status(code: int | None, limit: float, stopped: bool) -> Record:
-    if code is None:
-        return {"status": "stopped", "reason": "interrupted" if stopped else f"over its {limit:.0f} s limit"}
-    if code:
-        return {"status": "failed", "reason": f"exit status {code}" if code > 0 else f"signal {-code}"}
-    return {"status": "passed"}

@@ -2,107 +2,114 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from . import cases, records
-from .records import Record
+from . import cases, tables
+from .rows import Figure, Row
 
-GPU_STEP_OVERHEAD = 0.02
-HOST_TIME_RATIO = 5
-HOST_SECONDS = 50e-6  # per layer, in a row of them
-NEW_SIZE_RATIO = 2
-TITLES = {"iternorm": "IterNorm", "swbn": "SWBN"}
+Key = tuple[str, ...]
 
-# A training step's time over BatchNorm's, by model, batch size and pixels, and then by the size of a group.
-CPU_NETWORKS = {
-    ("resnet18", 128, 32): {"16": 1.05, "64": 1.12},
-    ("resnet50", 16, 64): {"16": 1.15, "64": 1.4},
-}
-# One layer's time over BatchNorm's, or in half precision over its own in float32.
-CPU_ALONE = {"2x16x4x4": 2, "64x64x32x32,bfloat16": 1.1}
+RESNET_18, RESNET_50 = "resnet18, batch 128 at 32 px", "resnet50, batch 16 at 64 px"
+SIMCLR = "resnet18, batch 256 at 32 px"
+LEVEL = 1.1  # Two times are level if they differ by less than runs do.
 
 
-@dataclass(frozen=True)
-class Target:
-    """A bound on a ratio of two figures from one case of `layers.py`."""
+class Target(NamedTuple):
+    """A bound on one figure, in each of some rows. It is a lower bound for a speed-up, and else an upper."""
 
-    case: str
     claim: str
+    keys: Sequence[Key]
+    figure: str
     bound: float
-    at_least: bool
-    # The fastest of the variants `over` divided by the variant `under`; with no `over`, the memory it saves.
-    over: tuple[str, ...]
-    under: str
-
-    def measured(self, record: Record | None) -> float | None:
-        case = records.case(record, self.case) if record else None
-        if case is None or any("both" not in case["variants"].get(v, ()) for v in (*self.over, self.under)):
-            return None
-        under = case["variants"][self.under]
-        if not self.over:
-            return under["saved_bytes"] / case["input_bytes"]
-        return min(case["variants"][name]["both"]["median"] for name in self.over) / under["both"]["median"]
 
     @property
-    def stated_bound(self) -> str:
-        return f"{'≥' if self.at_least else '≤'} {self.bound:g}×"
+    def sign(self) -> int:
+        return -1 if self.figure == "Speed-up" else 1
 
-    def is_met(self, measured: float) -> bool:
-        return measured >= self.bound if self.at_least else measured <= self.bound
-
-
-def of(device_type: str) -> list[Target]:
-    return list({"cpu": _cpu(), "cuda": _gpu()}.get(device_type, ()))
-
-
-def of_network(network: Record, variant: str) -> float | None:
-    if network["layout"] != "channels-last" or network["autocast"]:
-        return None
-    bounds = CPU_NETWORKS.get((network["model"], network["batch_size"], network["image_size"]), {})
-    return bounds.get(variant.partition(":")[2])
+    def verdict(self, figure: Figure) -> str:
+        """A target is met or missed only if the whole interval says so."""
+        ends = figure.interval or (float(figure),)
+        within = {self.sign * end <= self.sign * self.bound for end in ends}
+        return "undecided" if len(within) > 1 else "met" if True in within else "missed"
 
 
-def is_standard_step(record: Record) -> bool:
-    step = record["step"]
-    return (step["model"], step["batch_size"], step["image_size"]) == ("resnet18", 256, 32)
+def _layers(names: Iterable[str], *variants: str) -> list[Key]:
+    return [("layers", name, variant) for name in names for variant in variants or ("iternorm",)]
 
 
-def verdict(low: float, high: float, bound: float) -> str:
-    """Whether a figure is under a bound, judged by its whole interval."""
-    return "met" if high < bound else "missed" if low >= bound else "undecided"
+def _functions(*names: str) -> list[Key]:
+    return [("functions", name) for name in names]
 
 
-def step_verdict(overhead: Record) -> str:
-    found = verdict(overhead["low"], overhead["high"], GPU_STEP_OVERHEAD)
-    return "undecided: the interval spans the target" if found == "undecided" else found
+def _network(name: str, title: str, size: int, bound: float) -> Target:
+    keys = [("networks", title, norm, str(size)) for norm in ("SWBN", "IterNorm")]
+    return Target(f"{name} step, groups of {size}, over BatchNorm's", keys, "/ BatchNorm", bound)
 
 
-def _cpu() -> Iterator[Target]:
-    for case, bound in {"256x512": 5.5, "128x512": 15, "256x2048": 80, "1024x512": 1.2}.items():
-        yield Target(
-            case, "IterNorm speed-up over published", bound, True, ("published-iternorm",), "iternorm"
-        )
-    for layer, title in TITLES.items():
-        for case in cases.CPU_ACTIVATIONS:
-            yield Target(case, f"{title} speed-up over published", 1.8, True, (f"published-{layer}",), layer)
-        for case in cases.CPU_ACTIVATIONS:
-            yield Target(case, f"{title} time at ten times the batch", 12, False, (f"{layer}:x10",), layer)
-        for case in cases.CPU_ACTIVATIONS:
-            yield Target(case, f"{title} saved memory over input", 1.05, False, (), layer)
-    claim = "ZCANorm by Newton-Schulz, time over IterNorm's"
-    yield Target("128x64x32x32", claim, 1.3, False, ("zca-ns",), "iternorm")
+def _speed_up(shape: str, bound: float) -> Target:
+    return Target(f"Speed-up over published at {shape}", _layers([shape]), "Speed-up", bound)
 
 
-def _gpu() -> Iterator[Target]:
-    eager = "published-iternorm"
-    every_mode = (eager, f"{eager}:compiled", f"{eager}:graph", f"{eager}:compiled-graph")
-    yield Target("256x512", "IterNorm speed-up over published, both eager", 10, True, (eager,), "iternorm")
-    for case, bound in {"256x512": 4, "256x2048": 40, "4096x512": 2}.items():
-        claim = "IterNorm in a graph, speed-up over published at its fastest"
-        yield Target(case, claim, bound, True, every_mode, "iternorm:graph")
-    for layer, title in TITLES.items():
-        for case in cases.GPU_ACTIVATIONS:
-            yield Target(
-                case, f"{title} time over BatchNorm's, both eager", 1.25, False, (layer,), "batchnorm"
-            )
+_RELU_16, _RELU_64 = cases.CPU_RELU[:2], cases.CPU_RELU[2:]
+_IN_A_GRAPH = "In a graph, over published at its fastest, {}".format
+
+TARGETS = {
+    "cpu": [
+        _speed_up("256x512", 12),
+        _speed_up("1024x512", 3.5),
+        _speed_up("256x2048", 80),
+        Target("Groups of 16 with ReLU, over BatchNorm + ReLU", _layers(_RELU_16), "/ BatchNorm", 0.8),
+        Target("One group of 64, the same", _layers(_RELU_64), "/ BatchNorm", 1.3),
+        # Half, and the small matrices.
+        Target("Saved memory, the same", _layers(cases.CPU_RELU), "Saved / BatchNorm", 0.505),
+        Target("Channels-last over contiguous", _layers(cases.CPU_RELU[1::2]), "/ contiguous", LEVEL),
+        Target("ZCANorm over IterNorm", _layers(["128x64x32x32"], "zca"), "/ IterNorm", 1.2),
+        _network("ResNet-18", RESNET_18, 16, 1.0),
+        _network("ResNet-18", RESNET_18, 64, 1.06),
+        _network("ResNet-50", RESNET_50, 16, 1.03),
+        _network("ResNet-50", RESNET_50, 64, 1.15),
+        Target("Speed-up of the roots over eigh", _functions(*cases.ROOTS), "Speed-up", 1),
+        Target("orthogonalize over Muon's iteration", _functions("orthogonalize,768x3072"), "Speed-up", 2),
+        Target("Wide PCA over scikit-learn", _functions("pca-fit,200x3072"), "Speed-up", 1 / LEVEL),
+        Target("transform over scikit-learn", _functions("pca-transform,48000x384"), "Speed-up", 1 / LEVEL),
+    ],
+    "cuda": [
+        _speed_up("256x512", 10),
+        _speed_up("256x2048", 40),
+        Target(_IN_A_GRAPH("256x512"), _layers(["256x512"], "iternorm:graph"), "Speed-up", 4),
+        Target(_IN_A_GRAPH("4096x512"), _layers(["4096x512"], "iternorm:graph"), "Speed-up", 2),
+        Target(
+            "256x64x32x32, over BatchNorm",
+            _layers(cases.GPU_ACTIVATIONS, "iternorm", "swbn"),
+            "/ BatchNorm",
+            1.25,
+        ),
+        Target("Overhead in a SimCLR step", [("overhead", SIMCLR, "whiten.IterNorm")], "Overhead", 0.02),
+    ],
+}
+
+
+def is_decided(device_type: str, key: Key, figure: Figure) -> bool:
+    """Whether a row has a target, and `figure` says if it is met."""
+    own = [target for target in TARGETS.get(device_type, ()) if key in target.keys]
+    return bool(own) and all(target.verdict(figure) != "undecided" for target in own)
+
+
+def verdicts(device_type: str, rows: Iterable[Row]) -> list[Row]:
+    """A row for each target, with the worst of its figures. One miss is a miss, whatever was not run."""
+    measured = {(row.key, title): figure for row in rows for title, figure in row.figures.items()}
+    lines = []
+    for target in TARGETS.get(device_type, ()):
+        found = [measured[key, target.figure] for key in target.keys if (key, target.figure) in measured]
+        bound = f"{target.bound:.0%}" if target.figure == "Overhead" else f"{target.bound:.3g}×"
+        figures = {"Target": Figure("≤≥"[target.sign < 0] + bound), "Measured": Figure(tables.NOT_RUN)}
+        if found:
+            outcomes = {
+                *map(target.verdict, found),
+                "met" if len(found) == len(target.keys) else "partly run",
+            }
+            figures["Measured"] = (max if target.sign > 0 else min)(found, key=float)
+            figures["Verdict"] = Figure(min(outcomes, key=("missed", "partly run", "undecided", "met").index))
+        lines.append(Row("targets", {"Figure": target.claim}, figures))
+    return lines

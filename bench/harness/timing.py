@@ -4,20 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
 import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 
+from .rows import Figure
+
 Work = Callable[[], object]
+Setting = Callable[[], AbstractContextManager[Any]]
 Key = TypeVar("Key", bound=Hashable)
 
 # With fewer rounds, even the whole range of the samples holds their true median less than 95% of the time.
-ROUNDS_FOR_AN_INTERVAL = 6
+FEWEST_ROUNDS = 6
+# Each look at the samples is one more chance to stop on noise. Five looks at 99% keep that within 5%.
+LOOKS, CONFIDENCE_OF_A_LOOK = (16, 32, 64, 128, 256), 0.99
+FLUSHED_BYTES = 256 * 2**20  # as in `triton.testing.do_bench`: several times any card's L2 cache
 
 
 def synchronize(device: torch.device) -> None:
@@ -30,80 +39,92 @@ def interleave(
     device: torch.device,
     *,
     seconds: float,
-    burst: float = 0.03,
-    min_rounds: int = 3,
-    max_rounds: int = 200,
-    cpu_time: bool = False,
+    whole_steps: bool = False,
+    settings: Mapping[Key, Setting] | None = None,
+    undecided: Callable[[dict[Key, list[float]]], list[Key]] | None = None,
     show: Callable[[str], None] = lambda text: None,
 ) -> dict[Key, list[float]]:
     """Seconds per call of each function, one sample a round. The functions must have been warmed up.
 
-    A sample is the mean of as many calls as fill `burst` seconds, which hides the cost of synchronising.
-    Every round runs them all in a new order, so that a drift in the machine's speed falls on all alike.
-    This is wall time: a function that cannot keep a GPU busy pays for it, as it does in training.
-    With `cpu_time` it is this process's own time, which other processes disturb far less.
+    A sample is the mean of a burst of calls, under the function's entry in `settings`. Every round has a new
+    order, so that a drift in the machine's speed falls on all alike. On a GPU each call finds the L2 cache
+    flushed, except that `whole_steps` of training follow one another as they do in a real run.
+    After each of `LOOKS` rounds, only the functions that `undecided` names go on.
     """
+    time_burst, burst = partial(time_in_a_row, device=device), 0.1 if whole_steps else 0.03
+    if device.type == "cuda" and not whole_steps:
+        cache = torch.empty(FLUSHED_BYTES // 4, dtype=torch.int32, device=device)
+        time_burst, burst = partial(time_cold, flush=cache.zero_), 0.003
     samples: dict[Key, list[float]] = {key: [] for key in works}
     calls = dict.fromkeys(works, 1)
-    order, shuffler = list(works), random.Random(0)
-    burst = min(burst, seconds)
-    clock = time.process_time if cpu_time else time.perf_counter
-    start = time.perf_counter()
-    for done in range(max_rounds):
+    order, shuffler, start = list(works), random.Random(0), time.perf_counter()
+    for done in itertools.count():
+        if undecided and done in LOOKS:
+            order = [key for key in undecided(samples) if key in order]
         elapsed = time.perf_counter() - start
-        if done >= min_rounds and elapsed >= seconds:
+        if not order or (done >= FEWEST_ROUNDS and elapsed >= seconds):
             break
         show(f"round {done + 1}, {elapsed:.0f} of about {seconds:.0f} s")
         shuffler.shuffle(order)
         for key in order:
-            while (took := _time_burst(works[key], calls[key], device, clock)) < burst and not done:
-                calls[key] *= 2
+            with (settings or {}).get(key, contextlib.nullcontext)(), contextlib.ExitStack() as cleanup:
+                gc.disable()
+                cleanup.callback(gc.enable)
+                while (took := time_burst(works[key], calls[key])) < min(burst, seconds) and not done:
+                    calls[key] *= 2
             samples[key].append(took / calls[key])
     return samples
 
 
-@contextlib.contextmanager
-def without_collection() -> Iterator[None]:
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
+def time_in_a_row(work: Work, calls: int, device: torch.device) -> float:
+    synchronize(device)
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    synchronize(device)
+    return time.perf_counter() - start
 
 
-def _time_burst(work: Work, calls: int, device: torch.device, clock: Callable[[], float]) -> float:
-    with without_collection():
-        synchronize(device)
-        start = clock()
-        for _ in range(calls):
-            work()
-        synchronize(device)
-        return clock() - start
+def time_cold(work: Work, calls: int, flush: Work) -> float:
+    """Each call counts for the longer of the device's time and the host's, which is what training pays.
+
+    The events alone would miss whatever the host gets done while the device is still flushing.
+    """
+    total, begun, ended = 0.0, torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    for _ in range(calls):
+        flush()
+        begun.record()
+        start = time.perf_counter()
+        work()
+        on_the_host = time.perf_counter() - start
+        ended.record()
+        ended.synchronize()
+        total += max(on_the_host, begun.elapsed_time(ended) / 1e3)
+    return total
 
 
-def summarise(samples: Sequence[float]) -> dict[str, float]:
-    q1, median, q3 = statistics.quantiles(samples, n=4, method="inclusive")
-    return {"median": median, "q1": q1, "q3": q3, "rounds": len(samples)}
+def median(samples: Sequence[float]) -> Figure:
+    q1, middle, q3 = statistics.quantiles(samples, n=4, method="inclusive")
+    return Figure(middle, "s", quartiles=(q1, q3))
 
 
-def ratio(samples: Sequence[float], baseline: Sequence[float]) -> dict[str, float]:
-    """The quartiles of the ratios within each round."""
-    return summarise([sample / base for sample, base in zip(samples, baseline, strict=True)])
+def passes(forward: Sequence[float], both: Sequence[float]) -> dict[str, Figure]:
+    backward = Figure(statistics.median(both) - statistics.median(forward), "s")
+    return {"Forward": median(forward), "Backward": backward, "Both": median(both)}
 
 
-def overhead(samples: Sequence[float], baseline: Sequence[float]) -> dict[str, float]:
-    """The median extra time within a round, as a share of the baseline, and its 95% confidence interval.
+def ratio(samples: Sequence[float], baseline: Sequence[float], confidence: float = 0.95) -> Figure:
+    """The median of the ratios within each round that both took part in.
 
     The interval is the sign test's, which assumes nothing about the shape of the noise.
     """
-    n = len(samples)
-    if n < ROUNDS_FOR_AN_INTERVAL:
-        raise ValueError(f"a 95% interval needs {ROUNDS_FOR_AN_INTERVAL} rounds, got {n}")
-    shares = sorted(sample / base - 1 for sample, base in zip(samples, baseline, strict=True))
-    trimmed = 0
-    while 2 * sum(math.comb(n, k) for k in range(trimmed + 2)) / 2**n <= 0.05:
-        trimmed += 1
-    return {"median": statistics.median(shares), "low": shares[trimmed], "high": shares[-1 - trimmed]}
+    ratios = sorted(sample / base for sample, base in zip(samples, baseline, strict=False))
+    n = len(ratios)
+    tails = itertools.accumulate(2 * math.comb(n, k) / 2**n for k in range(n))
+    rank = sum(1 for _ in itertools.takewhile(lambda chance: chance <= 1 - confidence, tails))
+    if not rank:
+        raise ValueError(f"{n} rounds are too few for a {confidence:.0%} interval")
+    return Figure(statistics.median(ratios), "×", (ratios[rank - 1], ratios[-rank]))
 
 
 class GraphReplay:

@@ -1,14 +1,17 @@
-"""A training step as something to time, and the memory that it takes."""
+"""Training steps, timed side by side, and the memory that each takes."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
 
-from . import profiling
+from . import profiling, timing
+from .rows import Figure
+from .timing import Key
 
 
 class Step:
@@ -39,3 +42,33 @@ class Step:
         moments = (tensor for state in self.optimiser.state.values() for tensor in state.values())
         held = profiling.storage_bytes([*self.model.parameters(), *self.model.buffers(), *moments])
         return None if added is None else held + self._batch_bytes + added
+
+
+def compare(
+    steps: Mapping[Key, Step],
+    device: torch.device,
+    seconds: float,
+    show: Callable[[str], None],
+    undecided: Callable[[dict[Key, list[float]]], list[Key]] | None = None,
+) -> tuple[dict[Key, list[float]], dict[Key, dict[str, Figure]]]:
+    """For each step, its seconds in each round, and its figures."""
+    show("warming up")
+    peaks = {}
+    for key, step in steps.items():
+        step()
+        peaks[key] = step.peak_bytes(device)
+    samples = timing.interleave(
+        steps, device, seconds=seconds, whole_steps=True, undecided=undecided, show=show
+    )
+    figures = {}
+    for key, times in samples.items():
+        if not steps[key].loss.isfinite():
+            sys.exit(f"error: training diverged: {key}")
+        figures[key] = {"Step time": timing.median(times), "Rounds": Figure(len(times), "count")}
+        if (peak := peaks[key]) is not None:
+            figures[key]["Peak memory"] = Figure(peak, "B")
+    return samples, figures
+
+
+def title(model: str, batch_size: int, image_size: int) -> str:
+    return f"{model}, batch {batch_size} at {image_size} px"

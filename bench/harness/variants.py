@@ -2,42 +2,64 @@
 
 from __future__ import annotations
 
+import dataclasses
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 import whiten
 
-from .cases import CPU_ACTIVATIONS, Case
+from .cases import Case
 from .internals import PublishedIterNorm, PublishedSWBN
 from .timing import GraphReplay, Work
 
-OURS = ("iternorm", "swbn", "zca", "zca-ns")
+OURS: dict[str, Callable[..., nn.Module]] = {
+    "iternorm": whiten.IterNorm,
+    "swbn": whiten.SWBN,
+    "zca": whiten.ZCANorm,
+    "zca-ns": partial(whiten.ZCANorm, solver="newton_schulz"),
+    "cholesky": whiten.CholeskyNorm,
+}
 PUBLISHED = {"iternorm": "published-iternorm", "swbn": "published-swbn"}
 
+_LAUNCHES = ("overlap", "replay")  # words of WHITEN_LAUNCH
 _MODES = {
-    "batchnorm": ("graph", "x10"),
-    "iternorm": ("graph", "x10"),
+    "batchnorm": ("graph",),
+    "iternorm": ("graph", *_LAUNCHES, "overlap-replay", "overlap-graph", "contiguous"),
     "published-iternorm": ("compiled", "graph", "compiled-graph"),
-    "swbn": ("graph", "x10"),
+    "swbn": ("graph", "contiguous"),
     "published-swbn": ("compiled", "graph", "compiled-graph"),
     "zca": (),
     "zca-ns": ("graph",),
+    "cholesky": (),
 }
 ALL = [name for layer, modes in _MODES.items() for name in (layer, *(f"{layer}:{mode}" for mode in modes))]
+_ACTIVATIONS = {"relu": nn.ReLU, "silu": nn.SiLU}
+
+
+def needs_cuda(name: str) -> bool:
+    return any(word in name for word in ("graph", *_LAUNCHES))
 
 
 def defaults(case: Case, device: torch.device, *, compiled: bool) -> list[str]:
-    left_out = {
-        "graph": device.type != "cuda",
-        "compiled": not compiled,
-        "x10": device.type != "cpu" or case.name not in CPU_ACTIVATIONS,
-        "swbn": len(case.shape) == 2,  # SWBN replaces BatchNorm on activations, not on pooled features.
+    on_gpu, is_plain = device.type == "cuda", case.activation is None
+    kept = {
+        "compiled": compiled,
+        "published": is_plain,
+        "contiguous": case.layout == "channels-last" and not on_gpu,
+        "swbn": len(case.shape) > 2,  # SWBN replaces BatchNorm on activations, not on pooled features.
+        # Wider groups take seconds for each call, and MPS lacks the float64 that `eigh` needs.
+        "zca": is_plain and case.features // case.groups <= 512 and device.type != "mps",
+        "cholesky": False,
     }
-    names = [name for name in ALL if not any(word in name for word, out in left_out.items() if out)]
-    return [name for name in names if name != "zca" or device.type != "mps"]  # eigh needs float64.
+    names = [name for name in ALL if all(keep for word, keep in kept.items() if word in name)]
+    return [name for name in names if on_gpu or not needs_cuda(name)]
 
 
 def on_kernels(case: Case) -> list[str]:
@@ -45,7 +67,7 @@ def on_kernels(case: Case) -> list[str]:
     return [layer for layer in PUBLISHED if layer in defaults(case, torch.device("cuda"), compiled=False)]
 
 
-@dataclass
+@dataclasses.dataclass
 class Passes:
     """A layer in training mode with its input, and the gradient that its output receives."""
 
@@ -54,23 +76,23 @@ class Passes:
     gradient: Tensor
 
     @classmethod
-    def of(cls, layer: nn.Module, x: Tensor, gradient: Tensor) -> Passes:
-        return cls(layer, [x.detach().requires_grad_(), *layer.parameters()], gradient)
+    def of(cls, layer: Callable[[Tensor], Tensor], x: Tensor, gradient: Tensor) -> Passes:
+        parameters = layer.parameters() if isinstance(layer, nn.Module) else ()
+        return cls(layer, [x.detach().requires_grad_(), *parameters], gradient)
 
     def forward(self) -> Tensor:
         return self.layer(self.leaves[0])
 
-    def backward(self, y: Tensor) -> None:
-        torch.autograd.grad(y, self.leaves, self.gradient)
-
-    def both(self) -> None:
-        self.backward(self.forward())
+    def both(self) -> tuple[Tensor, Tensor]:
+        """The output, and the gradient of the input."""
+        y = self.forward()
+        return y, torch.autograd.grad(y, self.leaves, self.gradient)[0]
 
 
 def build(name: str, case: Case, x: Tensor, gradient: Tensor) -> Passes:
     layer, _, mode = name.partition(":")
-    if mode == "x10":
-        x, gradient = torch.cat([x] * 10), torch.cat([gradient] * 10)
+    if mode == "contiguous":
+        x, gradient = x.contiguous(), gradient.contiguous()
     if layer not in OURS and case.layout == "tokens":
         x, gradient = x.flatten(0, -2), gradient.flatten(0, -2)
     passes = Passes.of(module(layer, case, x.ndim).to(x.device), x, gradient)
@@ -79,30 +101,31 @@ def build(name: str, case: Case, x: Tensor, gradient: Tensor) -> Passes:
     return passes
 
 
+def setting(name: str) -> AbstractContextManager[Any]:
+    """What a variant has to run under."""
+    ways = ",".join(word for word in _LAUNCHES if word in name)
+    return mock.patch.dict(os.environ, {"WHITEN_LAUNCH": ways} if ways else {})
+
+
 def works(name: str, passes: Passes) -> dict[str, Work]:
     """What there is to time of a variant, warmed up."""
     if "graph" in name:
         return {"forward": GraphReplay(passes.forward), "both": GraphReplay(passes.both)}
     passes.both()
-    return {"both": passes.both} if "x10" in name else {"forward": passes.forward, "both": passes.both}
+    return {"forward": passes.forward, "both": passes.both}
 
 
 def module(layer: str, case: Case, rank: int) -> nn.Module:
-    match layer:
-        case "batchnorm":
-            return {4: nn.BatchNorm2d, 5: nn.BatchNorm3d}.get(rank, nn.BatchNorm1d)(case.features)
-        case "iternorm":
-            return whiten.IterNorm(case.features, case.groups, channel_axis=case.channel_axis)
-        case "swbn":
-            return whiten.SWBN(case.features, case.groups, channel_axis=case.channel_axis)
-        case "zca":
-            return whiten.ZCANorm(case.features, case.groups, channel_axis=case.channel_axis)
-        case "zca-ns":
-            return whiten.ZCANorm(
-                case.features, case.groups, channel_axis=case.channel_axis, solver="newton_schulz"
-            )
-        case "published-iternorm":
-            return PublishedIterNorm(case.features, case.groups)
-        case "published-swbn":
-            return PublishedSWBN(case.features, case.groups)
-    raise ValueError(f"unknown layer {layer!r}")
+    if layer in OURS:
+        fused = {"activation": case.activation} if case.activation else {}
+        return OURS[layer](case.features, case.groups, channel_axis=case.channel_axis, **fused)
+    norm: nn.Module
+    if layer == "batchnorm":
+        norm = {4: nn.BatchNorm2d, 5: nn.BatchNorm3d}.get(rank, nn.BatchNorm1d)(case.features)
+    else:
+        norm = (PublishedSWBN if layer == "published-swbn" else PublishedIterNorm)(case.features, case.groups)
+    if case.activation is None:
+        return norm
+    # In place is the faster way, except where autograd then has to copy: for a view, and for SiLU's input.
+    in_place = layer == "batchnorm" and case.activation == "relu"
+    return nn.Sequential(norm, _ACTIVATIONS[case.activation](inplace=in_place))

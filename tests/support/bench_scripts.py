@@ -1,6 +1,7 @@
-"""Imports the commands of bench/, which is a folder of scripts and no package."""
+"""Imports the commands of bench/, which is a folder of scripts and no package, and their harness."""
 
 import importlib.util
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,17 @@ ROOT = Path(__file__).parents[2]
 def load(name):
     """A script under a name of its own, since the examples have a report.py too."""
     spec = importlib.util.spec_from_file_location(f"bench_{name}", ROOT / "bench" / f"{name}.py")
-    module = importlib.util.module_from_spec(spec)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(ROOT / "bench")
-        spec.loader.exec_module(module)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
     return module
+
+
+def figures(record, topic):
+    """The figures of each row of a topic, by its labels."""
+    return {row.key[1:]: row.figures for row in record.rows if row.topic == topic}
+
+
+with pytest.MonkeyPatch.context() as patch:
+    patch.syspath_prepend(ROOT / "bench")
+    importlib.import_module("harness")
+    importlib.import_module("experiment_kit")

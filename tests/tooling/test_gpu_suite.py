@@ -1,176 +1,78 @@
 """bench/gpu_suite.py and its stages, with stand-ins for what needs a GPU."""
 
 import dataclasses
-import json
+import math
 import os
-import re
-import shlex
 import signal
 import sys
 import tarfile
-import tempfile
 import threading
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+from bench_scripts import figures, load
+from harness import records, stages, suite, targets
 
-ROOT = Path(__file__).parents[2]
-
-with pytest.MonkeyPatch.context() as patch:
-    patch.syspath_prepend(ROOT / "bench")
-    import gpu_suite
-    from harness import stages
+gpu_suite, layers = load("gpu_suite"), load("layers")
+HANG = "import time; time.sleep(600)"
 
 
-def run_stage(folder, source, limit=60, stop=None):
-    stage = stages.Stage("stage", [sys.executable, "-c", source], limit, writes_json=True)
-    return stages.run(stage, folder, limit, stop or threading.Event())
+def stage(name, source="pass", estimate=60, **options):
+    return stages.Stage(name, [sys.executable, "-S", "-c", source], estimate, **options)
 
 
-WRITE = "import os, sys, time; open(sys.argv[-1], 'w').write('[1]');"
+def outcome(folder, stage, stop=None):
+    found = stages.run(stage, folder, math.inf, stop or threading.Event()).figures
+    return found["Status"].value, found["Reason"].value
 
 
 @pytest.mark.parametrize(
-    ("source", "expected"),
+    ("source", "estimate", "expected"),
     [
-        (WRITE, {"status": "passed", "result": [1]}),
-        (
-            WRITE + "sys.exit('no')",
-            {"status": "failed", "reason": "exit status 1", "result": [1], "output": ["no"]},
-        ),
-        ("import os; os.kill(os.getpid(), 9)", {"status": "failed", "reason": "signal 9", "output": []}),
-        ("pass", {"status": "failed", "reason": "it wrote no result", "output": []}),
+        ("pass", 60, ("passed", "")),
+        ("raise SystemExit(3)", 60, ("failed", "exit status 3")),
+        ("import os; os.kill(os.getpid(), 9)", 60, ("failed", "signal 9")),
+        (HANG, 0, ("failed", "it hung")),
     ],
 )
-def test_a_stage_reports_how_it_ended_and_never_an_old_result(tmp_path, source, expected):
-    (tmp_path / "stage.json").write_text(json.dumps("from an earlier run"))
-    outcome = run_stage(tmp_path, source)
-    del outcome["seconds"]
-    assert outcome == expected
-
-
-def test_a_stage_that_hangs_is_stopped(tmp_path):
-    outcome = run_stage(tmp_path, "import time; time.sleep(600)", limit=0)
-    assert (outcome["status"], outcome["reason"]) == ("stopped", "over its 0 s limit")
+def test_a_stage_reports_how_it_ended(tmp_path, source, estimate, expected):
+    assert outcome(tmp_path, stage("stage", source, estimate)) == expected
 
 
 def test_a_stage_leaves_no_process_behind(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     pipe = os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)
     source = (
-        WRITE + "pipe = open('pipe', 'w'); os.fork() or (time.sleep(30), pipe.write('alive'), pipe.close())"
+        "import os, time; p = open('pipe', 'w'); os.fork() or (time.sleep(30), p.write('alive'), p.close())"
     )
-    assert run_stage(tmp_path, source)["status"] == "passed"
+    assert outcome(tmp_path, stage("stage", source))[0] == "passed"
     os.set_blocking(pipe, True)
     with os.fdopen(pipe) as file:
         assert file.read() == ""
 
 
-def run_suite(folder, phases, seconds=600):
-    record = {}
-    gpu_suite.run(phases, record, folder / "suite.json", folder, seconds, threading.Event())
-    return json.loads((folder / "suite.json").read_bytes())["stages"]
-
-
-def stage(name, source="pass", limit=60, **options):
-    return gpu_suite.Stage(name, [sys.executable, "-c", source], limit, **options)
-
-
-def test_the_suite_saves_each_stage_and_outlives_a_crash_and_a_hang(tmp_path):
-    look = "import shutil, sys; shutil.copy('suite.json', sys.argv[-1])"
-    phases = [
-        [stage("crash", "raise SystemExit(3)"), stage("hang", "import time; time.sleep(600)", limit=0)],
-        [stage("skip", skip="no CUDA device")],
-        [stage("look", look, writes_json=True)],
-    ]
-    outcomes = run_suite(tmp_path, phases)
-    seen = outcomes["look"]["result"]["stages"]
-    assert [outcome["status"] for outcome in outcomes.values()] == ["failed", "stopped", "skipped", "passed"]
-    assert [outcome["status"] for outcome in seen.values()] == ["failed", "stopped", "skipped", "not run"]
-
-
-def test_nothing_runs_after_a_failed_build_or_the_deadline(tmp_path):
-    outcomes = run_suite(tmp_path, [[stage("build", "raise SystemExit(1)")], [stage("later")]])
-    assert outcomes["later"] == {"status": "not run", "reason": "the build did not pass"}
-    assert run_suite(tmp_path, [[stage("later")]], seconds=0)["later"]["reason"] == "no time was left"
-
-
-def test_without_a_gpu_the_suite_skips_what_needs_one():
-    planned = [stage for phase in gpu_suite.plan(Path("site"), has_gpu=False, quick=True) for stage in phase]
-    skipped = {stage.name: stage.skip for stage in planned if stage.skip}
-    assert skipped == dict.fromkeys(
-        ["tests", "memcheck", "racecheck", "precompile", "kernels", "launching"], "no CUDA device"
-    )
-
-
-def test_nothing_is_timed_after_a_failed_check(tmp_path):
-    check = "raise SystemExit(1)"
-    outcomes = run_suite(tmp_path, [[stage("check", check)], [stage("timing", timed=True)], [stage("tests")]])
-    assert outcomes["timing"] == {"status": "not run", "reason": "the check did not pass"}
-    assert outcomes["tests"]["status"] == "passed"
-
-
-def phases_on_two_cards(*argv):
-    with mock.patch.multiple(
-        torch.cuda, device_count=lambda: 2, get_device_capability=[(9, 0), (8, 6)].__getitem__
-    ):
-        phases = gpu_suite.plan(Path("site"), has_gpu=True, quick=False)
-    return gpu_suite.select(phases, gpu_suite.parser().parse_args(argv).stages)
-
-
-def names(phases):
-    return [[stage.name for stage in phase] for phase in phases]
-
-
-def test_by_default_the_headline_follows_the_check_and_every_stage_is_about_the_gpu():
-    phases = phases_on_two_cards()
-    assert names(phases)[:5] == [["build"], ["check"], ["headline"], ["networks"], ["overhead"]]
-    assert not {"budget", "host_time"} & {name for phase in names(phases) for name in phase}
-    assert phases[0][0].environment == {"TORCH_CUDA_ARCH_LIST": "8.6;9.0"}
-
-
-def test_stages_run_together_unless_one_is_timed_or_builds():
-    released = ["build", "check", "tests", "memcheck", "racecheck", "precompile", "budget"]
-    timed = ["kernels", "launching", "layers", "host_time"]
-    assert names(phases_on_two_cards("--stages", *timed, *released)) == [
-        ["build"],
-        released[1:],
-        *([name] for name in timed),
-    ]
-
-
-def test_the_documented_split_covers_the_default_and_each_part_ends_within_ten_minutes():
-    page = (ROOT / "docs" / "benchmarks.md").read_text()
-    commands = re.findall(r"^python bench/gpu_suite.py (--out .*)", page, re.MULTILINE)
-    parts = [gpu_suite.parser().parse_args(shlex.split(command)) for command in commands]
-    assert len(parts) == 3 and all(part.seconds < 600 for part in parts)
-    assert {name for part in parts for name in part.stages} == set(gpu_suite.parser().parse_args([]).stages)
-
-
-FAILS_AND_THEN_HANGS = """
-import time, pytest
-pytestmark = pytest.mark.gpu
-def test_wrong():
-    assert 6 * 7 == 41, "the planted fault"
-def test_hangs():
-    time.sleep(600)
-"""
-
-
-def test_a_failure_is_printed_while_pytest_still_runs(tmp_path, monkeypatch):
-    (tmp_path / "test_planted.py").write_text(FAILS_AND_THEN_HANGS)
+def stop_at(text, monkeypatch):
+    """An event that is set once `text` is printed, and all that is printed."""
     printed, stop = [], threading.Event()
-
-    def write(text):
-        printed.append(text)
-        if "the planted fault" in text:
-            stop.set()
-
+    write = lambda part: (printed.append(part), text in part and stop.set())  # noqa: E731
     monkeypatch.setattr(sys, "stdout", mock.Mock(write=write))
-    outcome = stages.run(gpu_suite.pytest_stage(tmp_path, workers=1), tmp_path, 300, stop)
-    assert outcome["reason"] == "interrupted"
+    return stop, printed
+
+
+def test_an_interrupted_stage_may_save_its_work(tmp_path, monkeypatch):
+    saves = "import os, signal; signal.signal(signal.SIGTERM, lambda *_: (open('saved', 'w'), os._exit(130)))"
+    stop, _ = stop_at("ready", monkeypatch)
+    assert outcome(tmp_path, stage("s", f"{saves}; print('error: ready'); {HANG}"), stop)[0] == "unfinished"
+    assert (tmp_path / "saved").exists()
+
+
+@pytest.mark.slow
+def test_a_failure_is_printed_while_pytest_still_runs(tmp_path, monkeypatch):
+    tests = ["import pytest", "pytestmark = pytest.mark.gpu", "def test_wrong(): assert 0, 'planted'"]
+    (tmp_path / "test_planted.py").write_text("\n".join([*tests, f"def test_hangs(): {HANG}"]))
+    stop, printed = stop_at("planted", monkeypatch)
+    assert outcome(tmp_path, suite.pytest_stage("tests", [tmp_path], workers=1), stop)[0] == "unfinished"
     assert "".join(printed).count("[tests] | FAILED test_planted.py::test_wrong\n") == 1
 
 
@@ -179,59 +81,128 @@ def test_only_failures_are_printed_until_a_stage_ends_badly(tmp_path, capsys):
     others = ["========= COMPUTE-SANITIZER", "  IterNorm ok, error 1e-7", "========= ERROR SUMMARY: 0 errors"]
     source = f"print(*{others + failures}, sep='\\n');"
     for ending, expected in (("pass", failures), ("raise SystemExit(1)", failures + others)):
-        run_suite(tmp_path, [[stage("s", source + ending)]])
-        assert capsys.readouterr().out.splitlines()[:-1] == [f"[s] {line}" for line in expected]
+        outcome(tmp_path, stage("s", source + ending))
+        assert capsys.readouterr().out.splitlines() == [f"[s] {line}" for line in expected]
 
 
-LITTER = """
-import os, sys, tempfile
-print("hello")
-tempfile.mkstemp()
-for folder in (".", sys.argv[1], os.environ["TRITON_CACHE_DIR"], os.environ["XDG_CACHE_HOME"]):
-    open(os.path.join(folder, "litter"), "w").close()
-"""
-
-
-def test_out_gets_the_record_and_one_archive_and_nothing_is_left_elsewhere(tmp_path, monkeypatch):
-    def plan(*arguments, real=gpu_suite.plan, **keywords):
-        build = real(*arguments, **keywords)[0][0]
-        return [[dataclasses.replace(build, command=[sys.executable, "-c", LITTER, build.command[-1]])]]
-
-    monkeypatch.setattr(gpu_suite, "plan", plan)
+@pytest.fixture
+def call(tmp_path, monkeypatch):
+    """Runs the command, with `phases` for its stages if any are given. Returns its record and exit status."""
     monkeypatch.setattr(signal, "signal", mock.Mock())
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.chdir(tmp_path)
-    with mock.patch.dict(os.environ, dict.fromkeys(["TMPDIR", "TRITON_CACHE_DIR"], str(tmp_path))):
-        gpu_suite.main(["--out", "new/out"])
+    monkeypatch.setattr(suite.Suite, "build", lambda self: stage("build"))
+    monkeypatch.setenv("PYTHONPATH", os.getenv("PYTHONPATH", ""))
+    made, start = [], records.start
 
-    archive, record = sorted(path for path in tmp_path.rglob("*") if path.is_file())
-    assert archive.parent == record.parent == tmp_path / "new" / "out"
-    assert not (ROOT / "litter").exists()
-    assert json.loads(record.read_bytes())["stages"]["build"]["status"] == "passed"
+    def on_a_later_day(*arguments, **options):
+        made.append(dataclasses.replace(start(*arguments, **options), date=f"2030-01-0{len(made) + 1}"))
+        return made[-1]
+
+    monkeypatch.setattr(records, "start", on_a_later_day)
+
+    def call(phases, *argv):
+        if phases:
+            monkeypatch.setattr(suite.Suite, "phases", lambda self: phases)
+        status = 0
+        try:
+            gpu_suite.main(
+                ["--quick", "--out", str(tmp_path / "out"), "--work", str(tmp_path / "work"), *argv]
+            )
+        except SystemExit as exit:
+            status = exit.code
+        call.record = records.read_folder(tmp_path / "out")[-1]
+        return gpu_suite.statuses(call.record), status
+
+    return call
+
+
+def test_the_suite_saves_after_each_stage_and_outlives_a_crash_and_a_hang(call, tmp_path):
+    saved = str(tmp_path / "out" / "*.json")
+    look = f"import glob; print(open(*glob.glob({saved!r})).read().count('failed'))"
+    phases = [
+        [stage("crash", "1/0"), stage("hang", HANG, 0)],
+        [stage("skip", skip="no")],
+        [stage("look", look)],
+    ]
+    expected = {"build": "passed", "crash": "failed", "hang": "failed", "skip": "skipped", "look": "passed"}
+    assert call(phases) == (expected, 1)
+    (archive,) = (tmp_path / "out").glob("*.tar.gz")
     with tarfile.open(archive) as logs:
-        assert [(Path(log.name).name, logs.extractfile(log).read()) for log in logs] == [
-            ("build.log", b"hello\n")
-        ]
+        assert next(logs.extractfile(log).read() for log in logs if log.name.endswith("look.log")) == b"2\n"
 
 
-def test_the_headline_alone_gives_a_verdict(tmp_path, monkeypatch, capsys):
-    times = {"batchnorm": 1, "iternorm": 2, "published-iternorm": 24}
-    variants = {name: {"both": {"median": t, "q1": t, "q3": t}} for name, t in times.items()}
-    result = json.dumps({"cases": [{"name": "256x512", "input_bytes": 1, "variants": variants}]})
-    headline = stage("headline", f"import sys; open(sys.argv[-1], 'w').write({result!r})", writes_json=True)
-    record = gpu_suite.records.start("gpu_suite", [], torch.device("cpu"))
-    monkeypatch.setattr(gpu_suite.records, "start", lambda *_, **__: record)
-    monkeypatch.setattr(gpu_suite, "plan", lambda *_, **__: [[headline]])
-    monkeypatch.setattr(signal, "signal", mock.Mock())
-    with mock.patch.dict(os.environ):
-        gpu_suite.main(["--json", str(tmp_path / "record.json"), "--logs", str(tmp_path / "logs")])
-    assert re.search(r"≥ 10× +12.0× +met", capsys.readouterr().out)
-    assert (tmp_path / "record.json").exists() and (tmp_path / "logs" / "headline.log").exists()
+def test_the_same_command_goes_on_where_it_stopped_until_the_source_changes(call, monkeypatch):
+    phases = [
+        [stage("first", estimate=900)],
+        [stage("long", estimate=900)],
+        [stage("short")],
+        [stage("bad", "1/0")],
+    ]
+    ran = [list(call(phases, "--seconds", "600", "--no-build")[0]) for _ in range(3)]
+    assert ran == [["first", "short", "bad"], ["long", "bad"], ["bad"]]
+    assert call(phases, "--stages", "sh*") == ({"build": "passed", "short": "passed"}, 0)
+    monkeypatch.setattr(suite, "source_digest", lambda: "changed")
+    assert list(call(phases, "--no-build")[0]) == ["first", "long", "short", "bad"]
 
 
-@pytest.mark.parametrize("option", ["--json", "--logs"])
-def test_out_refuses_a_second_destination(tmp_path, capsys, option):
-    with pytest.raises(SystemExit):
-        gpu_suite.main(["--out", str(tmp_path / "out"), option, str(tmp_path / "other")])
-    assert "--out takes the place of" in capsys.readouterr().err
-    assert not list(tmp_path.iterdir())
+def test_running_out_of_time_is_no_failure(call):
+    assert call([[stage("slow", HANG)]], "--seconds", "0.2", "--no-build") in [
+        ({"slow": "unfinished"}, 0),
+        ({}, 0),
+    ]
+
+
+def test_nothing_is_timed_after_a_failed_check_and_nothing_runs_after_a_failed_build(call, monkeypatch):
+    phases = [[stage("check", "1/0")], [stage("timing", timed=True)], [stage("tests")]]
+    assert call(phases, "--no-build") == ({"check": "failed", "tests": "passed"}, 1)
+    monkeypatch.setattr(suite.Suite, "build", lambda self: stage("build", "1/0"))
+    assert call(phases) == ({"build": "failed"}, 1)
+
+
+@pytest.mark.slow
+def test_a_rehearsal_gathers_the_headline_and_an_epoch_in_one_record(call):
+    pytest.importorskip("lightly")
+    found, status = call(None, "--no-build", "--stages", "headline", "epoch", "byol-none-0")
+    assert (found, status) == ({"headline": "passed", "epoch": "passed", "byol-none-0": "skipped"}, 0)
+    assert "Speed-up" in figures(call.record, "layers")["16x32", "iternorm"]
+    epoch = figures(call.record, "training")["epoch",]
+    assert epoch["Steps"].value == "2 of 2" and 0 <= epoch["k-NN, %"].value <= 100
+
+
+@pytest.fixture
+def on_two_cards(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", [(9, 0), (8, 6)].__getitem__)
+    return suite.Suite(gpu_suite.parser().parse_args(["--data", str(tmp_path)]), tmp_path, has_gpu=True)
+
+
+def test_the_first_five_minutes_give_the_check_the_headline_and_an_epoch(on_two_cards):
+    build, phases = on_two_cards.build(), on_two_cards.phases()
+    assert build.environment == {"TORCH_CUDA_ARCH_LIST": "8.6;9.0"}
+    assert [stage.name for (stage,) in phases[:3]] == ["check", "headline", "epoch"]
+    assert build.estimate + sum(stage.estimate for (stage,) in phases[:3]) <= 300
+    assert all(len(phase) == 1 for phase in phases if any(stage.timed for stage in phase))
+
+
+def test_the_sanitizer_ignores_refused_api_calls_and_timings_forbid_a_fallback(on_two_cards):
+    planned = {stage.name: stage for phase in on_two_cards.phases() for stage in phase}
+    assert all(
+        "--report-api-errors no" in " ".join(planned[tool].command) for tool in ("memcheck", "racecheck")
+    )
+    assert all(stage.environment["WHITEN_BACKEND"] == "kernels" for stage in planned.values() if stage.timed)
+    assert [name for name in planned if "byol" in name] == [
+        "byol-none-0",
+        "byol-iternorm-0",
+        "byol-iternorm-published-0",
+    ]
+
+
+def test_the_stages_time_every_case_and_every_target_of_a_gpu(on_two_cards):
+    timed = {}
+    for stage, *_ in on_two_cards.phases():
+        if stage.command[1].endswith("layers.py"):
+            args = layers.parser().parse_args([*stage.command[2:], "--device", "cpu"])
+            args.device = torch.device("cuda")
+            timed |= layers.plan(args)
+    assert set(timed) == {*layers.cases.GPU, *layers.cases.FUNCTIONS}
+    keys = [key for target in targets.TARGETS["cuda"] for key in target.keys if key[0] == "layers"]
+    assert all(variant in timed[case] for _, case, variant in keys)

@@ -1,0 +1,174 @@
+"""The tile sweep, on a simulated GPU."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from bench_scripts import ROOT, figures, load
+from harness import records, tables
+
+import whiten
+
+pytest.importorskip("triton")
+
+sweep = load("tiles")
+Case, planner, Usage = sweep.Case, sweep.kernel_path, sweep.Usage
+
+
+@pytest.fixture
+def extension():
+    return pytest.importorskip("whiten._C")
+
+
+def workload(name, layer="iternorm"):
+    return sweep.Workload(layer, Case.parse(name))
+
+
+class Compiler:
+    """Reports whatever `judge` says of each launch."""
+
+    def __init__(self, judge):
+        self.usage = lambda plans: [[judge(call.launch) for call in calls] for calls in plans]
+
+
+def test_a_trace_has_the_dtypes_and_sizes_that_the_compiler_needs():
+    trace = planner.trace_of("iternorm", Case.parse("256x64x32x32,bfloat16"))
+    dtypes = {name: dtype for call in trace.forward for name, dtype in call.dtypes.items()}
+    assert [dtypes[name] for name in ("x", "y", "weight")] == [torch.bfloat16, torch.bfloat16, torch.float32]
+    assert {call.launch.arguments.get("inner") for call in trace.forward} == {None, 1024}
+    assert all(isinstance(length, int) for call in trace.forward for length in call.launch.grid)
+
+
+def test_the_sweep_prints_a_table_that_can_be_pasted():
+    changed = sweep.TILES | {"apply": sweep.TILES["apply"]._replace(warps=1, precision="ieee")}
+    scope = {"Tile": sweep.Tile}
+    exec(sweep.source(changed), scope)
+    assert scope["TILES"] == changed
+
+
+def test_every_entry_is_used_by_a_default_case_and_has_candidates():
+    cases = map(Case.parse, sweep.cases.GPU_FEATURES + sweep.cases.GPU_ACTIVATIONS)
+    search = sweep.Sweep(
+        [sweep.Workload("iternorm", case) for case in cases], None, 132, lambda workload: None
+    )
+    for entry, tile in sweep.TILES.items():
+        assert search.users(entry), entry
+        assert {other.precision for other in sweep.neighbours(entry, tile)} >= {"ieee", tile.precision}
+    assert [str(user) for user in search.users("large_product")] == ["iternorm 256x2048"]
+
+
+def test_layers_that_share_a_kernel_are_timed_once():
+    both = [workload("8x4x8"), workload("8x4x8", "swbn")]
+    search = sweep.Sweep(both, None, 132, lambda workload: None)
+    assert (list(search.users("apply")), list(search.users("whole"))) == (both[:1], both)
+
+
+def simulated_sweep(outcome, judge=lambda launch: Usage(100, 0, 1000)):
+    """A sweep of `apply` on a machine where `outcome(tile)` is a tile's time, or its error."""
+
+    def race(settings, direction):
+        found = {}
+        for key, setting in settings.items():
+            with setting():
+                found[key] = outcome(sweep.TILES["apply"])
+        return found
+
+    search = sweep.Sweep([workload("8x4x8")], Compiler(judge), 132, lambda _: SimpleNamespace(race=race))
+    search.backward_tiles = tuple
+    return search
+
+
+def test_the_search_combines_gains_and_rejects_what_is_fast_but_unfit(capsys):
+    start = sweep.TILES["apply"]
+
+    def outcome(tile):
+        if tile.precision == "ieee":
+            return "y has an error of 1.0e-03"
+        gains = [tile.stages == 2, tile.programs == 6, 5 * (tile.warps < 4), 5 * (tile.stages == 5)]
+        return 0.9 ** sum(gains) * (0.995 if tile.depth == 16 else 1)
+
+    def judge(launch):
+        warps, stages = launch.options["num_warps"], launch.options["num_stages"]
+        return "RuntimeError: no" if warps == 1 else Usage(255, 8 * (warps == 2), 2**17 * (stages == 5))
+
+    search = simulated_sweep(outcome, judge)
+    sweep.tune(search, ["apply"], 600, tables.show)
+    assert search.best == sweep.TILES | {"apply": start._replace(stages=2, programs=6)}
+    assert sweep.TILES["apply"] == start
+    printed = capsys.readouterr().out
+    assert sweep.source(search.best) in printed
+    for reason in ("does not compile", "spills 8", "needs 131072", "1.0e-03 on iternorm 8x4x8"):
+        assert reason in printed
+
+
+def test_the_sweep_says_when_time_ran_out_or_every_tile_is_wrong(capsys):
+    sweep.tune(simulated_sweep(None), ["apply"], 0, lambda found: None)
+    assert "before these were settled: apply" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="every tile was rejected"):
+        sweep.tune(simulated_sweep(lambda tile: "wrong"), ["apply"], 600, lambda found: None)
+
+
+@pytest.mark.parametrize("name", ["8x6x4", "8x6x4,bfloat16"])
+def test_a_race_times_an_accurate_kernel_and_rejects_a_wrong_one(name, kernel_path, monkeypatch):
+    if kernel_path.device == "cpu":
+        monkeypatch.setattr(sweep.timing, "GraphReplay", lambda work: lambda: None)
+    bench = sweep.Bench(workload(name), torch.device(kernel_path.device))
+    settings = {
+        "right": lambda: sweep.forward_tile("apply", sweep.TILES["apply"]._replace(block=32)),
+        "wrong": lambda: mock.patch.object(bench._module, "eps", 1e-3),
+    }
+    outcomes = bench.race(settings, "forward")
+    assert outcomes["right"] > 0
+    assert "has an error of" in outcomes["wrong"]
+
+
+def test_the_backwards_tile_is_raced_only_where_it_has_one(extension):
+    planned = []
+
+    def race(settings, direction):
+        for setting in settings.values():
+            with setting():
+                planned.append(planner.trace_of(*workload("256x512")).backward["tile"])
+        return dict.fromkeys(settings, 1e-3)
+
+    search = sweep.Sweep(
+        [workload("64x8"), workload("256x512")], None, 132, lambda _: SimpleNamespace(race=race)
+    )
+    assert tables.Table.of(list(search.backward_tiles())).lines == [
+        ["iternorm 256x512", "1.00 ms", "1.00 ms", "32"]
+    ]
+    assert planned == [32, 64]
+
+
+def test_without_a_gpu_the_sweep_offers_a_listing():
+    with pytest.raises(SystemExit, match="needs a CUDA device; --compile-only"):
+        sweep.main(["--device", "cpu"])
+
+
+@pytest.mark.slow
+def test_the_listing_has_the_real_compilers_reports(tmp_path):
+    command = [
+        sys.executable,
+        ROOT / "bench" / "tiles.py",
+        "--device",
+        "cpu",
+        "--compile-only",
+        "--jobs",
+        "1",
+    ]
+    command += ["--cases", "64x8", "--entries", "whole", "large_product", "--json", tmp_path / "out"]
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(Path(whiten.__file__).parents[1])}
+    assert "uses: large_product" in subprocess.check_output(command, env=environment, text=True)
+    listed = figures(records.read(tmp_path / "out"), "tiles").values()
+    assert [(0 < trial["Registers"].value < 256, len(trial)) for trial in listed] == [(True, 3)] * 3
+
+
+@pytest.mark.gpu
+def test_the_sweep_runs_on_a_gpu(tmp_path):
+    sweep.main(["--quick", "--entries", "whole", "--jobs", "1", "--json", str(tmp_path / "out")])
+    assert records.read(tmp_path / "out").rows[0].figures["Relative time, or why rejected"].value == 1
