@@ -1,4 +1,4 @@
-"""Turn the records of train.py into tables and figures. See docs/classification.md."""
+"""Turn the records of train.py into tables and figures. See docs/experiments.md."""
 
 import sys
 from collections.abc import Sequence

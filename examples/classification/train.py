@@ -1,4 +1,4 @@
-"""Train an image classifier with BatchNorm or with whitening in its place. See docs/classification.md."""
+"""Train an image classifier with BatchNorm or with whitening in its place. See docs/experiments.md."""
 
 import sys
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     settings, options, catalogue = prepare(Settings, argv)
     from classification_experiment.training import Classification  # late: a mistake need not wait for torch
 
-    return Classification.carry_out(settings, options, catalogue)
+    return Classification.start_or_resume(settings, options, catalogue)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Run train.py over a grid of settings and seeds, several at a time. See docs/few-shot.md."""
+"""Run train.py over a grid of settings and seeds, several at a time. See docs/experiments.md."""
 
 import sys
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Train a few-shot classifier with BatchNorm or with whitening in its place. See docs/few-shot.md."""
+"""Train a few-shot classifier with BatchNorm or with whitening in its place. See docs/experiments.md."""
 
 import sys
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     settings, options, catalogue = prepare(Settings, argv)
     from few_shot_experiment.training import FewShot  # late: a mistake need not wait for torch
 
-    return FewShot.carry_out(settings, options, catalogue)
+    return FewShot.start_or_resume(settings, options, catalogue)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,15 @@
-"""Write the features that a trained encoder gives each image in a folder. See docs/ssl.md."""
+"""Write the features that a trained encoder gives each image in a folder. See docs/experiments.md."""
 
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from ssl_experiment.errors import UserError, exit_code, note
+import ssl_experiment  # noqa: F401  (it puts experiment_kit on the path)
 
+from experiment_kit.atomic import atomic_write
+from experiment_kit.errors import UserError, exit_code, note
 from experiment_kit.layout import images
-from experiment_kit.records import atomic_write
 from experiment_kit.settings import Parser, interval, number
 
 

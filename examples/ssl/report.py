@@ -1,4 +1,4 @@
-"""Turn the records of train.py into tables and figures beside the paper's. See docs/ssl.md."""
+"""Turn the records of train.py into tables and figures beside the paper's. See docs/experiments.md."""
 
 import sys
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from experiment_kit.settings import parse_report
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse_report(argv)
-    from ssl_experiment.tables import Report
+    from ssl_experiment.results import Report
 
     print(Report().write(*arguments))
     return 0

@@ -1,4 +1,4 @@
-"""Run train.py over a grid of settings and seeds, several at a time. See docs/ssl.md."""
+"""Run train.py over a grid of settings and seeds, several at a time. See docs/experiments.md."""
 
 import sys
 from collections.abc import Sequence
@@ -6,11 +6,7 @@ from collections.abc import Sequence
 from ssl_experiment.settings import Settings
 
 from experiment_kit.errors import exit_code
-from experiment_kit.sweep import LOG as LOG
-from experiment_kit.sweep import run_all as run_all
 from experiment_kit.sweep import sweep
-
-TRAIN = Settings.SCRIPT
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,4 +1,4 @@
-"""Pretrain an encoder with or without whitening, and probe it along the way. See docs/ssl.md."""
+"""Pretrain an encoder with or without whitening, and probe it along the way. See docs/experiments.md."""
 
 import sys
 from collections.abc import Sequence
@@ -11,9 +11,9 @@ from experiment_kit.settings import prepare
 
 def main(argv: Sequence[str] | None = None) -> int:
     settings, options, catalogue = prepare(Settings, argv)
-    from ssl_experiment.training import train  # late, so that a mistake is reported without waiting for torch
+    from ssl_experiment.training import Pretraining  # late: a mistake need not wait for torch
 
-    return train(settings, options, catalogue)
+    return Pretraining.start_or_resume(settings, options, catalogue)
 
 
 if __name__ == "__main__":

@@ -2,24 +2,26 @@ import json
 import os
 import runpy
 import sys
+from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 EXAMPLE = EXAMPLES / "ssl"
 CLASSES = ("blue", "green", "red")
-# test_resnet is one of timm's models of a few hundred thousand parameters.
-SMALL = "--encoder test_resnet --batch-size 8 --probe-epochs 2 --workers 0 --accelerator cpu --no-progress"
+SMALL = "--encoder small-convnet --batch-size 8 --probe-epochs 2 --workers 0 --accelerator cpu --no-progress"
 
 
-def write_classes(folder, count, size=32):
-    rng = np.random.default_rng(count)
+def write_classes(folder, images, size=32):
+    rng = np.random.default_rng(images)
     for label, name in enumerate(CLASSES):
         (folder / name).mkdir(parents=True)
-        for index in range(count):
+        for index in range(images):
             pixels = rng.integers(0, 100, (size, size, 3), dtype=np.uint8)
             pixels[:: label + 2, :, 2 - label] += 150
             Image.fromarray(pixels).save(folder / name / f"{index}.png")
@@ -56,6 +58,18 @@ def train_command(data, out, flags):
 def child_environment():
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     return os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads()), "GLOO_SOCKET_IFNAME": loopback}
+
+
+@contextmanager
+def at_each_step(action):
+    """Call `action(steps so far, optimiser)` as an optimiser is about to step."""
+    steps = count()
+
+    def hook(optimizer, *_):
+        action(next(steps), optimizer)
+
+    with register_optimizer_step_pre_hook(hook):
+        yield
 
 
 def record_in(out):

@@ -1,19 +1,21 @@
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 from classification_experiment import models
 from classification_experiment.settings import Settings
-from classification_experiment.training import Classification
 from PIL import Image
 from torch import nn
+from torch.nn.modules.module import register_module_forward_hook
 
 import whiten
-from experiment_kit import imaging, networks
+from experiment_kit import imaging
 from experiment_kit.settings import NORMS
 
 from .support import (
     CLASSES,
     assert_same_model,
+    at_each_step,
     call,
     classify,
     error_line,
@@ -23,15 +25,11 @@ from .support import (
 
 @pytest.mark.parametrize("norm", [*NORMS, "swbn --swbn-criterion fro"])
 def test_each_norm_learns(images, tmp_path, norm):
-    assert (
-        classify(
-            images, tmp_path, f"--norm {norm} --norm-group-size 4 --batch-size 12 --steps 16 --eval-every 8"
-        )
-        == 0
-    )
+    flags = f"--norm {norm} --norm-group-size 4 --batch-size 12 --steps 24 --eval-every 12"
+    assert classify(images, tmp_path, f"{flags} --calibration-images 0") == 0
     record = record_in(tmp_path)
     assert record["curve"][0]["running"]["top1"] < 70
-    assert record["final"]["recalibrated"]["top1"] == record["final"]["batch"]["top1"] == 100
+    assert record["final"].keys() == {"running"} and record["final"]["running"]["top1"] == 100
     assert (record["final"]["running"].get("swbn_movement", 0) > 0.05) == norm.startswith("swbn")
 
 
@@ -52,10 +50,8 @@ def test_recalibration_sees_the_black_borders_that_training_does(tmp_path):
         folder = tmp_path / "white" / "ab"[index % 2]
         folder.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (16, 16), "white").save(folder / f"{index}.png")
-    assert (
-        classify(tmp_path / "white", tmp_path / "run", "--lr 1e-9 --batch-size 20 --steps 60 --eval-every 0")
-        == 0
-    )
+    flags = "--lr 1e-9 --batch-size 20 --steps 60 --eval-every 0"
+    assert classify(tmp_path / "white", tmp_path / "run", flags) == 0
     running, recalibrated = (
         models.load_model(tmp_path / "run/model.pt", statistics=name).network[1].activation[0].running_var
         for name in ("running", "recalibrated")
@@ -71,29 +67,75 @@ def test_a_run_stopped_after_every_step_ends_as_an_unbroken_one(images, tmp_path
     assert_same_model(tmp_path / "broken", tmp_path / "unbroken")
 
 
-@pytest.mark.parametrize(
-    ("flags", "rates", "first_alpha"),
-    [
-        ("", {0: 0.1, 31_999: 0.1, 32_000: 0.01, 47_999: 0.01, 48_000: 0.001}, 1e-5),
-        ("--steps 640", {319: 0.1, 320: 0.01, 480: 0.001}, 1e-3),
-        ("--steps 640 --swbn-alpha 0.02", {319: 0.1, 320: 0.01}, 0.02),
-        ("--recipe imagenet", {89: 0.1, 90: 0.01, 179: 0.01, 180: 0.001}, 1e-5 * 450_360 / 270),
-    ],
-)
-def test_alpha_falls_with_the_rate_and_keeps_its_sum(
-    images, tmp_path, monkeypatch, flags, rates, first_alpha
-):
-    def visit_steps(run):
-        batch = next(run.batches())
-        for run.done, rate in rates.items():
-            run.train_on(*batch)
-            assert run.optimizer.param_groups[0]["lr"] == pytest.approx(rate)
-            alphas = [layer.alpha for layer in networks.swbn_layers(run.model)]
-            assert alphas == pytest.approx([first_alpha * rate / 0.1] * 7)
-        raise KeyboardInterrupt
+def rates_and_alphas(images, out, flags):
+    """At each step of a run with SWBN."""
+    rates, alphas = [], {}
 
-    monkeypatch.setattr(Classification, "carry_on", visit_steps)
-    assert classify(images, tmp_path, f"--norm swbn {flags}") == 130
+    def note_alpha(layer, *_):
+        if isinstance(layer, whiten.SWBN) and layer.training:
+            assert alphas.setdefault(len(rates), layer.alpha) == layer.alpha
+
+    with (
+        at_each_step(lambda step, optimizer: rates.append(optimizer.param_groups[0]["lr"])),
+        register_module_forward_hook(note_alpha),
+    ):
+        assert classify(images, out, f"--norm swbn --eval-every 0 --calibration-images 0 {flags}") == 0
+    return rates, list(alphas.values())
+
+
+@pytest.mark.parametrize(
+    ("flags", "shares"),
+    [("--steps 4", [1, 1, 0.1, 0.01]), ("--steps 6 --recipe imagenet", [1, 1, 0.1, 0.1, 0.01, 0.01])],
+)
+def test_alpha_falls_with_the_rate(images, tmp_path, flags, shares):
+    rates, alphas = rates_and_alphas(images, tmp_path, f"{flags} --swbn-alpha 0.02")
+    assert rates == pytest.approx([0.1 * share for share in shares])
+    assert alphas == pytest.approx([0.02 * share for share in shares])
+
+
+@pytest.mark.parametrize(
+    ("flags", "steps", "alpha"),
+    [("", 64_000, 1e-5), ("--steps 640", 640, 1e-3), ("--recipe imagenet", 270, 1e-5 * 450_360 / 270)],
+)
+def test_a_short_run_keeps_the_product_of_alpha_and_steps(images, tmp_path, flags, steps, alpha):
+    assert rates_and_alphas(images, tmp_path, f"{flags} --time-limit 1e-9")[1] == pytest.approx([alpha])
+    assert record_in(tmp_path)["total_steps"] == steps
+
+
+@pytest.fixture(scope="module")
+def pretrained_flags(tmp_path_factory):
+    """For a timm model whose published weights are a file here, trained on other pixel statistics."""
+    file = tmp_path_factory.mktemp("hub") / "weights.pt"
+    torch.manual_seed(5)
+    source = timm.create_model("test_resnet")
+    source(torch.randn(16, 3, 32, 32))
+    torch.save(source.state_dict(), file)
+
+    @timm.models.register_model
+    def locally_pretrained(pretrained=False, num_classes=1000, **_):
+        config = {"file": str(file), "mean": (0.5, 0.5, 0.5), "std": (0.25, 0.25, 0.25)}
+        return timm.create_model(
+            "test_resnet", pretrained, pretrained_cfg_overlay=config, num_classes=num_classes
+        )
+
+    return "--recipe fine-tune --model locally_pretrained --image-size 32", source.conv1[0].weight
+
+
+@pytest.mark.parametrize("norm", ["batchnorm", "swbn", "iternorm"])
+def test_fine_tuning_starts_from_the_weights_resumes_and_is_saved(images, tmp_path, pretrained_flags, norm):
+    recipe, first_weight = pretrained_flags
+    flags = f"{recipe} --norm {norm} --steps 2 --lr 1e-4"
+    assert classify(images, tmp_path, f"{flags} --time-limit 1e-9") == classify(images, tmp_path, flags) == 0
+    model, paths = models.load_model(tmp_path / "model.pt"), sorted((images / "test").rglob("*.png"))
+    assert 0 < (model.network.conv1[0].weight - first_weight).norm() < 0.01 * first_weight.norm()
+    assert (model.preprocessing["mean"], model.preprocessing["std"]) == ([0.5] * 3, [0.25] * 3)
+    loss = F.cross_entropy(model.on_files(paths), torch.arange(12) // 4).item()
+    assert loss == pytest.approx(record_in(tmp_path)["final"]["running"]["loss"], rel=1e-4)
+
+
+def test_fine_tuning_keeps_the_layers_own_alpha_throughout(images, tmp_path, pretrained_flags):
+    rates, alphas = rates_and_alphas(images, tmp_path, f"{pretrained_flags[0]} --steps 4")
+    assert rates == pytest.approx([1e-2, 1e-2, 1e-3, 1e-4]) and alphas == [whiten.SWBN().alpha] * 4
 
 
 def test_the_networks_have_their_published_sizes():
@@ -122,15 +164,6 @@ def test_a_seed_gives_every_norm_the_same_first_weights():
     torch.testing.assert_close(first_weights("swbn"), first_weights("batchnorm"), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("norm", ["batchnorm", "iternorm"])
-def test_batch_statistics_are_those_of_training_and_leave_the_model_alone(norm):
-    model, x = models.build(Settings(model="cifar-resnet8", norm=norm), 3, 16), torch.randn(4, 3, 16, 16)
-    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    scores = networks.on_batch_statistics(model)(x)
-    torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
-    torch.testing.assert_close(scores, model(x))
-
-
 def test_shifts_and_flips_are_crops_of_the_padded_image():
     images, noise = torch.rand(200, 3, 32, 32), torch.rand(200, imaging.SHIFT_NOISE)
     corners = (noise[:, :2] * 9).long()
@@ -149,6 +182,8 @@ def test_shifts_and_flips_are_crops_of_the_padded_image():
         ("--model cifar-resnet18", "6n + 2"),
         ("--model resnet81", "did you mean"),
         ("--norm swbn --norm-layers first-and-last", "give --norm-layers all"),
+        ("--recipe fine-tune", "has no pretrained weights"),
+        ("--recipe fine-tune --model resnet18.absent", "absent"),
         ("--devices 3", "split evenly"),
         ("--lr 1e30 --steps 6 --eval-every 0", "diverged"),
     ],

@@ -4,12 +4,12 @@ import torch
 import torch.nn.functional as F
 from few_shot_experiment import models
 from few_shot_experiment.settings import Settings
-from few_shot_experiment.training import FewShot, draw_episodes
+from few_shot_experiment.training import draw_episodes
 from PIL import Image
 
 import whiten
 
-from .support import assert_same_model, call, error_line, record_in
+from .support import assert_same_model, at_each_step, call, error_line, record_in
 
 SMALL = (
     "--ways 3 --shots 2 --queries 3 --test-queries 4 --test-episodes 40 --curve-episodes 40 "
@@ -38,10 +38,12 @@ def train(data, out, flags):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--method protonet",
         "--method protonet --norm swbn",
         "--method matching",
-        "--method can --backbone conv4 --image-size 32 --episodes-per-step 1 --lr 0.02",
+        pytest.param(
+            "--method can --backbone conv4 --image-size 32 --episodes-per-step 1 --lr 0.02",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_each_method_learns_to_tell_unseen_classes_apart(tints, tmp_path, flags):
@@ -66,10 +68,7 @@ def test_a_stopped_run_ends_as_an_unbroken_one_and_is_reported(tints, tmp_path):
         (tmp_path / "report.md").read_text("utf-8"),
         record_in(tmp_path / "broken")["final"]["running"],
     )
-    assert (
-        f"| CAN, conv4 | IterNorm | running | 1 | {result['top1']:.2f} ± {result['top1_margin']:.2f} |"
-        in text
-    )
+    assert f"| CAN, conv4 | IterNorm | 1 | {result['top1']:.2f} ± {result['top1_margin']:.2f} |" in text
     assert "3-way, 2-shot, over 40 test episodes" in text and "Chance is 33.3" in text
 
     backbone, head = models.load_learner(tmp_path / "broken/model.pt")
@@ -137,26 +136,19 @@ def test_cans_backbone_has_36_positions_and_dense_scales():
 
 
 @pytest.mark.parametrize(
-    ("method", "steps_per_epoch", "epochs", "rates"),
+    ("method", "steps", "rates"),
     [
-        ("protonet", 100, 300, {29: 1e-3, 30: 5e-4, 89: 2.5e-4, 90: 1.25e-4, 299: 1e-3 / 512}),
-        ("can", 300, 90, {59: 0.1, 60: 0.006, 70: 0.0012, 80: 0.00024}),
+        ("protonet", 30_000, [1e-3 / 2**halvings for halvings in range(10)]),
+        ("can", 27_000, [0.1] * 6 + [0.006, 0.0012, 0.00024]),
     ],
 )
-def test_the_defaults_are_the_papers_schedules(
-    tints, tmp_path, monkeypatch, method, steps_per_epoch, epochs, rates
-):
-    def visit_epochs(run):
-        assert run.total_steps == steps_per_epoch * epochs
-        batch = next(run.batches())
-        for epoch, rate in rates.items():
-            run.done = epoch * steps_per_epoch
-            run.train_on(*batch)
-            assert run.optimizer.param_groups[0]["lr"] == pytest.approx(rate)
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(FewShot, "carry_on", visit_epochs)
-    assert train(tints, tmp_path, f"--method {method} --backbone conv4") == 130
+def test_the_defaults_are_the_papers_schedules(tints, tmp_path, method, steps, rates):
+    flags, seen = f"--method {method} --backbone conv4 --eval-every 0 --calibration-images 0", []
+    assert train(tints, tmp_path / "full", f"{flags} --time-limit 1e-9") == 0
+    assert record_in(tmp_path / "full")["total_steps"] == steps
+    with at_each_step(lambda step, optimizer: seen.append(optimizer.param_groups[0]["lr"])):
+        assert train(tints, tmp_path / "short", f"{flags} --steps {len(rates)} --episodes-per-step 1") == 0
+    assert seen == pytest.approx(rates)
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ import zipfile
 
 import pytest
 import torch
-from classification_experiment.training import Classification
+from torch.nn.modules.module import register_module_forward_hook
 
-from .support import assert_same_model, call, classify, error_line, record_in, train
+from .support import assert_same_model, at_each_step, call, classify, error_line, record_in, train
 
 FLAGS = "--steps 5 --eval-every 0 --calibration-images 0"
 
@@ -46,49 +46,47 @@ def refusal(images, capsys):
     return refuse
 
 
-def before_each_step(monkeypatch, action):
-    original = Classification.train_on
-    monkeypatch.setattr(Classification, "train_on", lambda run, *batch: action(run) or original(run, *batch))
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="workers are sheltered on Linux only")
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_to_the_whole_job_saves_a_streamed_run(images, runs, tmp_path, monkeypatch, number):
+@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
+def test_a_signal_to_the_whole_job_saves_a_streamed_run(images, runs, tmp_path, number):
     earlier, signalled = set(multiprocessing.active_children()), []
 
-    def signal_every_process(run):
-        if run.done == 1:
+    def signal_every_process(step, optimizer):
+        if step == 1:
             signalled.extend(set(multiprocessing.active_children()) - earlier)
             pids = " ".join(str(pid) for pid in (os.getpid(), *(worker.pid for worker in signalled)))
             assert os.spawnlp(os.P_WAIT, "sh", "sh", "-c", f"kill -{number:d} {pids}; sleep 0.3") == 0
             assert all(worker.is_alive() for worker in signalled)
 
-    before_each_step(monkeypatch, signal_every_process)
     flags = f"{FLAGS} --max-resident 0 --workers 2"
-    assert classify(images, tmp_path, flags) == 130
+    with at_each_step(signal_every_process):
+        assert classify(images, tmp_path, flags) == 130
     assert record_in(tmp_path)["step"] == 2
     assert len(signalled) == 2 and not any(worker.is_alive() for worker in signalled)
     assert classify(images, tmp_path, flags) == 0
     assert_same_model(tmp_path, runs / "finished")
 
 
-def test_an_image_that_vanishes_does_not_take_the_steps_with_it(images, tmp_path, monkeypatch, capsys):
+def test_an_image_that_vanishes_does_not_take_the_steps_with_it(images, tmp_path, capsys):
     data = shutil.copytree(images, tmp_path / "data")
-    before_each_step(monkeypatch, lambda run: run.done == 2 and (data / "train/red/0.png").unlink())
-    assert classify(data, tmp_path / "out", "--steps 9 --eval-every 0 --max-resident 0") == 1
+    with at_each_step(lambda step, _: step == 2 and (data / "train/red/0.png").unlink()):
+        assert classify(data, tmp_path / "out", "--steps 9 --eval-every 0 --max-resident 0") == 1
     assert "red/0.png" in error_line(capsys)
     assert torch.load(tmp_path / "out/checkpoint.pt", weights_only=True)["record"]["step"] >= 3
 
 
-def test_a_run_killed_in_its_last_evaluation_keeps_its_training(images, runs, tmp_path, monkeypatch):
-    def die(run):
-        raise KeyboardInterrupt
+def test_a_run_killed_in_its_last_evaluation_keeps_its_training(images, runs, tmp_path):
+    steps = []
 
-    with monkeypatch.context() as patch:
-        patch.setattr(Classification, "evaluate_at_the_end", die)
-        assert classify(images, tmp_path, FLAGS) == 130
-    before_each_step(monkeypatch, lambda run: pytest.fail("a step is repeated"))
-    assert classify(images, tmp_path, FLAGS) == 0
+    def die_after_training(*_):
+        if len(steps) == 5:
+            raise KeyboardInterrupt
+
+    with at_each_step(lambda step, _: steps.append(step)):
+        with register_module_forward_hook(die_after_training):
+            assert classify(images, tmp_path, FLAGS) == 130
+        assert classify(images, tmp_path, FLAGS) == 0
+    assert len(steps) == 5
     assert_same_model(tmp_path, runs / "finished")
 
 

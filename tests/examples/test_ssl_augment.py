@@ -3,9 +3,11 @@ import itertools
 import pytest
 import torch
 from scipy.stats import ks_2samp
-from ssl_experiment import augment, imaging
+from ssl_experiment import augment
 from torchvision.transforms import InterpolationMode, RandomResizedCrop
 from torchvision.transforms.v2 import functional as tv
+
+from experiment_kit import imaging
 
 ADJUSTMENTS = (tv.adjust_brightness, tv.adjust_contrast, tv.adjust_saturation, tv.adjust_hue)
 
@@ -25,7 +27,7 @@ def assert_same(ours, theirs):
 @pytest.mark.parametrize("size", [13, 32, 48])
 @pytest.mark.parametrize("mode", [InterpolationMode.BILINEAR, InterpolationMode.BICUBIC])
 def test_resized_crop_and_flip_equal_torchvision(batch, size, mode):
-    boxes = augment.crop_boxes(torch.rand(len(batch), 22), 32, (0.08, 1.0))
+    boxes = imaging.crop_boxes(torch.rand(len(batch), 22), 32, (0.08, 1.0))
     flips = torch.rand(len(batch)) < 0.5
     crops = [
         tv.resized_crop(x, *box, [size, size], mode)
@@ -70,7 +72,7 @@ def test_crops_are_distributed_as_torchvisions(area):
     torch.manual_seed(0)
     image = torch.empty(3, 32, 32)
     theirs = torch.tensor([RandomResizedCrop.get_params(image, area, (3 / 4, 4 / 3)) for _ in range(2000)])
-    ours = augment.crop_boxes(torch.rand(20_000, 22), 32, area)
+    ours = imaging.crop_boxes(torch.rand(20_000, 22), 32, area)
     assert (ours[:, :2] >= 0).all() and (ours[:, :2] + ours[:, 2:] <= 32).all()
     assert all(ks_2samp(a, b).pvalue > 0.01 for a, b in zip(ours.T, theirs.T, strict=True))
 
@@ -81,7 +83,7 @@ def test_a_whole_view_equals_torchvisions_pipeline(batch, solarise_first):
         32, jitter=(0.4, 0.3, 0.2, 0.1), blur=0.5, solarise=0.3, solarise_first=solarise_first
     )
     noise = torch.rand(len(batch), augment.NOISE_PER_VIEW)
-    boxes = augment.crop_boxes(noise[:, :22], 32, view.area).int().tolist()
+    boxes = imaging.crop_boxes(noise[:, :22], 32, view.area).int().tolist()
     expected = []
     for x, box, u in zip(batch, boxes, noise[:, 22:].tolist(), strict=True):
         sigma, flip, jitter, grey, blur, solarise = u[8:]

@@ -26,14 +26,13 @@ def run(images, tmp_path_factory):
     return out
 
 
-@pytest.mark.parametrize("statistics", ["running", "recalibrated"])
-def test_an_embedded_folder_has_the_features_that_the_run_measured(images, run, tmp_path, statistics):
-    arguments = run / "encoder.pt", "--data", images / "test", "--statistics", statistics
+def test_an_embedded_folder_has_the_features_that_the_run_measured(images, run, tmp_path):
+    arguments = run / "encoder.pt", "--data", images / "test"
     assert call("embed.py", *arguments, "--out", tmp_path / "features.npz") == 0
     with np.load(tmp_path / "features.npz") as stored:
         features, paths = stored["features"], stored["paths"].tolist()
     assert paths == [f"{name}/{index}.png" for name in CLASSES for index in range(4)]
-    measured = record_in(run)["final"][statistics]
+    measured = record_in(run)["final"]["running"]
     assert whiten.metrics.mean_std(features) == pytest.approx(measured["std"], rel=1e-4)
     assert whiten.metrics.anisotropy(features) == pytest.approx(measured["anisotropy"], rel=1e-4)
 
@@ -85,12 +84,14 @@ def test_embedding_names_what_is_wrong(images, run, capsys, encoder, data, out, 
 def test_recalibrated_statistics_are_those_of_the_whole_training_set(images, tmp_path, layer):
     groups = "" if layer.startswith(("none", "iternorm-published")) else "--whiten-group-size 4"
     assert train(images, tmp_path, f"{FLAGS} --image-size 16 --whiten {layer} {groups}") == 0
-    assert record_in(tmp_path)["final"].keys() == {"running", "batch", "recalibrated"}
-    encoder = load_encoder(tmp_path / "encoder.pt", statistics="recalibrated")
-    paths = sorted(images.glob("train/*/*"))
-    features = encoder.on_files(paths)
+    arguments = tmp_path / "encoder.pt", "--data", images / "train", "--statistics", "recalibrated"
+    assert call("embed.py", *arguments, "--out", tmp_path / "features.npz") == 0
+    with np.load(tmp_path / "features.npz") as stored:
+        features = torch.from_numpy(stored["features"])
+    encoder = load_encoder(tmp_path / "encoder.pt")
     for module in encoder.modules():
         if type(module).__module__.startswith("whiten."):
-            module.track_running_stats = False
-            module.training = not isinstance(module, whiten.SWBN)
-    assert (features - encoder.on_files(paths)).norm() < 1e-3 * features.norm()
+            module.train()
+        if isinstance(module, whiten.SWBN):
+            module.alpha = 0.0
+    assert (features - encoder.on_files(sorted(images.glob("train/*/*")))).norm() < 1e-3 * features.norm()

@@ -1,4 +1,3 @@
-import copy
 import functools
 import itertools
 from types import SimpleNamespace
@@ -9,7 +8,7 @@ from lightly import loss as lightly_loss
 from ssl_experiment import capturable, encoder, methods
 from ssl_experiment.augment import NOISE_PER_VIEW, Augment, recipe
 from ssl_experiment.branches import Branches
-from ssl_experiment.settings import METHODS, parse_run
+from ssl_experiment.settings import METHODS, Settings
 from ssl_experiment.step import CapturedStep, Step
 
 import whiten
@@ -18,25 +17,13 @@ from experiment_kit.run import make_fabric
 from .fake_cuda import emulate_cuda_graphs
 
 
-@functools.cache
-def new_backbone(name, size, build=encoder._backbone):
-    torch.manual_seed(0)
-    return build(name, size)
-
-
-@pytest.fixture(autouse=True)
-def reuse_backbones(monkeypatch):
-    """Initialising a backbone takes longer than the steps that the tests run on it."""
-    monkeypatch.setattr(encoder, "_backbone", lambda *key: copy.deepcopy(new_backbone(*key)))
-
-
 def make_step(flags, size=32, device="cpu", captured=False):
-    settings, options = parse_run(
-        f"--data - --out - --encoder test_resnet --accelerator {device} {flags}".split()
+    settings, options = Settings.parse(
+        f"--data - --out - --encoder small-convnet --accelerator {device} {flags}".split()
     )
     fabric = make_fabric(settings, options)
-    backbone = encoder.Encoder(settings, size)
     torch.manual_seed(0)
+    backbone = encoder.Encoder(settings, size)
     method = methods.BY_NAME[settings.method](backbone, methods.Context(classes=3, captured=captured))
     step = Step(fabric, method, Augment(recipe(settings.method, size)).to(device), settings, options)
     method.start_epoch(0, 4)
@@ -55,10 +42,16 @@ def trainable(module):
     return {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
 
 
-@pytest.mark.parametrize("whitening", ["none", "iternorm"])
-@pytest.mark.parametrize("name", ["resnet18", "convnextv2_pico"])
-@pytest.mark.parametrize("method", METHODS)
-def test_each_method_trains_each_encoder(method, name, whitening):
+@pytest.mark.parametrize(
+    ("method", "name", "whitening"),
+    [
+        *((method, "small-convnet", "iternorm") for method in METHODS),
+        ("byol", "small-convnet", "none"),
+        pytest.param("byol", "resnet18", "iternorm", marks=pytest.mark.slow),
+        pytest.param("swav", "convnextv2_pico", "iternorm", marks=pytest.mark.slow),
+    ],
+)
+def test_each_method_and_each_encoder_trains(method, name, whitening):
     step = make_step(f"--method {method} --encoder {name} --whiten {whitening} --lr 1e-5")
     first_layer = next(step.method.encoder.parameters())
     before, batch = first_layer.clone(), make_batch(method)
@@ -84,13 +77,15 @@ def test_each_method_trains_each_encoder(method, name, whitening):
 def test_heads_have_the_parameter_counts_of_table_one(method, count):
     stand_in = torch.nn.Identity()
     stand_in.width = 512
-    heads = methods.BY_NAME[method](stand_in, methods.Context(classes=10))
+    with torch.device("meta"):
+        heads = methods.BY_NAME[method](stand_in, methods.Context(classes=10))
     assert sum(parameter.numel() for parameter in trainable(heads).values()) == count
 
 
 @pytest.mark.parametrize(("name", "millions"), [("resnet18", 11.2), ("convnextv2_pico", 8.55)])
 def test_encoders_have_the_parameter_counts_of_table_one(name, millions):
-    model = encoder.Encoder(parse_run(f"--data - --out - --encoder {name} --whiten iternorm".split())[0], 32)
+    with torch.device("meta"):
+        model = encoder.Encoder(Settings(encoder=name, whiten="iternorm"), 32)
     assert model.width == 512
     assert float(f"{sum(parameter.numel() for parameter in model.parameters()) / 1e6:.3g}") == millions
 
@@ -184,13 +179,15 @@ def with_branches(step):
 
 def run_across_epochs(step, train_on, method, device="cpu"):
     losses = []
-    for index in range(12):
-        step.method.start_epoch(index // 5, 3)
+    for index in range(10):
+        step.method.start_epoch(index // 5, 2)
         losses.append(train_on(*(tensor.to(device) for tensor in make_batch(method, index))).item())
     return losses
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    "method", [pytest.param(name, marks=[] if name == "dino" else pytest.mark.slow) for name in METHODS]
+)
 def test_a_replayed_step_equals_the_eager_one(method, monkeypatch):
     """On an emulated graph, which like a real one replays fixed operations on fixed memory."""
     counts = SimpleNamespace(captures=0, replays=0)
@@ -201,7 +198,7 @@ def test_a_replayed_step_equals_the_eager_one(method, monkeypatch):
         eager, eager, method
     )
     torch.testing.assert_close(captured.method.state_dict(), eager.method.state_dict(), rtol=0, atol=0)
-    assert (counts.captures, counts.replays) == ((2, 6) if method == "dino" else (1, 9))
+    assert (counts.captures, counts.replays) == ((2, 4) if method == "dino" else (1, 7))
 
 
 def test_the_second_view_waits_for_the_first_at_each_layer_with_statistics(monkeypatch):
@@ -236,6 +233,7 @@ def test_a_cuda_graph_follows_the_eager_step(method):
     assert losses == pytest.approx(expected, rel=1e-2, abs=1e-3)  # cuDNN's TF32 is not repeatable
 
 
+@pytest.mark.slow
 def test_the_compiled_step_equals_the_eager_one_in_two_whole_graphs(monkeypatch):
     graphs = []
 

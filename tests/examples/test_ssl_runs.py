@@ -7,9 +7,19 @@ import time
 import filelock
 import pytest
 import torch
-from ssl_experiment import records, step
 
-from .support import EXAMPLE, child_environment, error_line, record_in, train, train_command, weights_in
+from experiment_kit.atomic import atomic_write
+
+from .support import (
+    EXAMPLE,
+    at_each_step,
+    child_environment,
+    error_line,
+    record_in,
+    train,
+    train_command,
+    weights_in,
+)
 
 
 def assert_same_run(first, second):
@@ -27,7 +37,7 @@ def test_a_run_records_its_settings_versions_and_results_and_is_not_repeated(ima
     assert record["sittings"][0]["versions"]["torch"].startswith(torch.__version__.split("+")[0])
     assert [point["epoch"] for point in record["curve"]] == [0, 1, 2]
     assert record["curve"][2]["loss"] == pytest.approx(sum(record["losses"][3:]) / 3)
-    for statistics in ("running", "batch"):
+    for statistics in ("running", "batch", "whitener"):
         assert record["final"][statistics]["knn_top1"] > 100 / 3
         assert record["final"][statistics]["linear_top5"] == 100
     assert str(images.parent) not in (tmp_path / "record.json").read_text()
@@ -41,7 +51,11 @@ def test_a_run_records_its_settings_versions_and_results_and_is_not_repeated(ima
 
 
 @pytest.mark.parametrize(
-    "flags", ["--method dino --whiten swbn", "--method swav --whiten iternorm --precision bfloat16"]
+    "flags",
+    [
+        pytest.param("--method dino --whiten swbn", marks=pytest.mark.slow),
+        "--method swav --whiten iternorm --precision bfloat16",
+    ],
 )
 def test_a_run_stopped_after_every_step_ends_as_an_unbroken_one(images, tmp_path, flags):
     flags += " --batch-size 12 --steps 4 --eval-every 1"
@@ -68,17 +82,16 @@ def test_a_killed_run_ends_as_an_unbroken_one(images, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_the_run_after_the_step(images, tmp_path, monkeypatch, number):
-    original = step.Step.__call__
-    monkeypatch.setattr(step.Step, "__call__", lambda *args: signal.raise_signal(number) or original(*args))
-    assert train(images, tmp_path, "--method supervised --eval-every 0") == 130
+def test_a_signal_saves_the_run_after_the_step(images, tmp_path, number):
+    with at_each_step(lambda *_: signal.raise_signal(number)):
+        assert train(images, tmp_path, "--method supervised --eval-every 0") == 130
     assert torch.load(tmp_path / "checkpoint.pt", weights_only=True)["record"]["step"] == 1
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path):
     path = tmp_path / "file"
     path.write_bytes(b"old")
-    with pytest.raises(OSError, match="full"), records.atomic_write(path) as file:
+    with pytest.raises(OSError, match="full"), atomic_write(path) as file:
         file.write(b"ne")
         raise OSError("disk full")
     assert path.read_bytes() == b"old" and list(tmp_path.iterdir()) == [path]
@@ -100,13 +113,12 @@ def test_what_cannot_be_resumed_is_named_and_kept(images, tmp_path, capsys):
     assert record_in(out)["step"] == 1
 
 
-def test_a_run_that_never_made_a_step_does_not_claim_its_folder(images, tmp_path, capsys, monkeypatch):
+def test_a_run_that_never_made_a_step_does_not_claim_its_folder(images, tmp_path, capsys):
     def run_out_of_memory(*args):
         raise torch.OutOfMemoryError
 
     flags = "--method supervised --eval-every 0 --steps 1"
-    with monkeypatch.context() as patch:
-        patch.setattr(step.Step, "__call__", run_out_of_memory)
+    with at_each_step(run_out_of_memory):
         assert train(images, tmp_path, flags) == 1
     assert "out of memory" in error_line(capsys)
     assert train(images, tmp_path, f"{flags} --batch-size 4") == 0

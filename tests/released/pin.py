@@ -250,7 +250,7 @@ def pin_runs(out, source, scratch):
         }
     write_json(out / "flags.json", flags)
     torch.save(outputs, out / "outputs.pt")
-    report = usage.report(experiment, out / "finished", scratch / "report", source)
+    report = usage.report(experiment, out / "finished", scratch / "report", checkout=source)
     (out / "report.txt").write_text(report, "utf-8")
 
 

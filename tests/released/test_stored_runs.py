@@ -89,11 +89,19 @@ def test_an_encoder_loads_into_the_public_layers(release, tmp_path):
 @pytest.mark.parametrize(
     "folder", sorted({run.values[0] for run in RUNS}), ids=lambda folder: "-".join(folder.parts[-2:])
 )
-def test_a_report_of_finished_runs_keeps_its_figures(folder, tmp_path):
+def test_a_report_of_finished_runs_keeps_its_figures(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)  # nearly all of the time
+
     def figures(text):
         rows = "\n".join(line for line in text.splitlines() if line.startswith("|"))
         return set(re.findall(r"\d+\.\d+", rows))
 
     # Table II holds the paper's figures, not the runs', and is shown only beside runs on the paper's data.
     expected = figures((folder / "report.txt").read_text(encoding="utf-8").partition("## Table II")[0])
-    assert expected and not expected - figures(usage.report(folder.name, folder / "finished", tmp_path))
+    evaluations = {
+        kind for run in folder.glob("finished/*") for kind in read_json(run / "record.json")["final"]
+    }
+    reports = [
+        usage.report(folder.name, folder / "finished", tmp_path, "--statistics", kind) for kind in evaluations
+    ]
+    assert expected and not expected - figures("\n".join(reports))

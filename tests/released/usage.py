@@ -178,8 +178,8 @@ def train(experiment, images, out, flags, checkout=CHECKOUT):
     run(f"examples/{experiment}/train.py", "--data", images, "--out", out, *flags.split(), checkout=checkout)
 
 
-def report(experiment, runs, out, checkout=CHECKOUT):
-    run(f"examples/{experiment}/report.py", runs, "--out", out, checkout=checkout)
+def report(experiment, runs, out, *flags, checkout=CHECKOUT):
+    run(f"examples/{experiment}/report.py", runs, "--out", out, *flags, checkout=checkout)
     return (out / "report.md").read_text(encoding="utf-8")
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from experiment_kit import networks, trained
 from experiment_kit.errors import UserError
 
-from .settings import Settings
+from .settings import RECIPES, Settings
 
 VGG_WIDTHS = (64, 128, 256, 512, 512)
 VGG_STAGES = {11: (1, 1, 2, 2, 2), 13: (2, 2, 2, 2, 2), 16: (2, 2, 3, 3, 3), 19: (2, 2, 4, 4, 4)}
@@ -18,9 +18,11 @@ RESNET_WIDTHS = (16, 32, 64)
 
 
 def build(settings: Settings, classes: int, image_size: int) -> nn.Module:
-    name = settings.model
+    name, pretrained = settings.model, RECIPES[settings.recipe].pretrained
     if not name.startswith("cifar-"):
-        model = networks.timm_model(name, classes, image_size)
+        model = networks.timm_model(name, classes, image_size, pretrained=pretrained)
+    elif pretrained:
+        raise UserError(f"{name} has no pretrained weights: give --model a timm model, such as resnet18")
     elif (match := re.fullmatch(r"cifar-vgg(\d+)", name)) and int(match[1]) in VGG_STAGES:
         model = vgg(int(match[1]), classes)
     elif (match := re.fullmatch(r"cifar-resnet(\d+)", name)) and int(match[1]) in range(8, 1203, 6):
@@ -30,7 +32,7 @@ def build(settings: Settings, classes: int, image_size: int) -> nn.Module:
     networks.output_shape(model, name, image_size)  # raises if the images are too small
     layers = settings.norm_layers or ("first-and-last" if "resnext" in name else "all")
     where = _first_and_last(model, name) if layers != "all" and settings.norm != "batchnorm" else None
-    networks.replace_batch_norms(model, name, settings, where)
+    networks.replace_batch_norms(model, name, settings, where, one_group=not pretrained)
     return model
 
 

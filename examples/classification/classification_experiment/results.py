@@ -1,6 +1,6 @@
 """The report, with the published accuracies that the runs can be set beside."""
 
-from experiment_kit import report, study, tables
+from experiment_kit import markdown, report, study
 
 from .settings import Settings
 
@@ -13,9 +13,8 @@ class Report(report.Report):
     STUDY, TITLE = Study, "Whitening in classification"
     INTRODUCTION = """\
 Written by `examples/classification/report.py`. Accuracies are the last weights', in percent on the test
-images, and means over seeds. Every norm layer uses its running statistics, those of the calibration images
-("recalibrated"), or each shuffled batch's own. SWBN's movement is ‖W − I‖/‖I‖, as a mean over the layers:
-near 0, the run has measured BatchNorm."""
+images, and means over seeds. SWBN's movement is ‖W − I‖/‖I‖, as a mean over the layers: near 0, the run has
+measured BatchNorm."""
 
     def published(self, study: Study) -> list[str]:
         if not study.is_on("cifar10", 50_000, 10_000) or ("cifar-resnet56",) not in study.experiments:
@@ -26,5 +25,5 @@ near 0, the run has measured BatchNorm."""
         ]
         return [
             "For scale, ResNet-56 on CIFAR-10 after the full recipe:",
-            tables.table(["Source", "BatchNorm", "SWBN, kl"], rows),
+            markdown.table(["Source", "BatchNorm", "SWBN, kl"], rows),
         ]

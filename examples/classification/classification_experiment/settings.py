@@ -1,10 +1,10 @@
 """The command line of train.py. The defaults are the CIFAR recipe."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from experiment_kit.catalogue import Catalogue, find_images
 from experiment_kit.errors import UserError, note
@@ -15,6 +15,7 @@ from experiment_kit.settings import (
     Options,
     RunParser,
     RunSettings,
+    flag,
     number,
     require_even_split,
 )
@@ -27,12 +28,15 @@ class Recipe(NamedTuple):
     rate_drops: tuple[float, ...]  # the shares of the run at which the rate is divided by 10
     largest_image: int
     crop_share: float  # of the stored square's side, which the network sees
+    pretrained: bool = False
 
 
 RECIPES = {
     "cifar": Recipe(128, None, 64_000, (1 / 2, 3 / 4), 224, 1),
     "imagenet": Recipe(256, 90, 450_360, (1 / 3, 2 / 3), 256, 224 / 256),
+    "fine-tune": Recipe(32, None, 400, (1 / 2, 3 / 4), 224, 1, pretrained=True),
 }
+FINE_TUNE = {"model": "resnet18", "lr": 0.01, "calibration_images": 0}
 QUICK = {"image_size": 32, "limit": 2000, "batch_size": 64, "steps": 60, "calibration_images": 256}
 
 
@@ -74,6 +78,10 @@ class Settings(RunSettings):
         settings, options = _parser().read(argv)
         require_even_split(settings.images_per_step, settings.devices)
         return settings, options
+
+    @classmethod
+    def presets(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        return FINE_TUNE if given.get("recipe") == "fine-tune" else {}
 
     @property
     def images_per_step(self) -> int:
@@ -117,8 +125,12 @@ def _parser() -> RunParser:
         "which BatchNorms --norm replaces (default: all; in a ResNeXt, first-and-last)",
     )
 
-    add(training, "--recipe", "batch size, length, schedule and augmentation")
-    batch_help = "images per step, over all devices (default: 128, for imagenet 256)"
+    presets = " ".join(f"{flag(name)} {value}" for name, value in FINE_TUNE.items())
+    recipe_help = (
+        f"batch size, length, schedule and augmentation; fine-tune takes timm's weights, and {presets}"
+    )
+    add(training, "--recipe", recipe_help)
+    batch_help = "images per step, over all devices (default: 128, for imagenet 256, for fine-tune 32)"
     add(training, "--batch-size", batch_help, type=number(int, 2), metavar="N")
     add(training, "--lr", "SGD's first rate", type=POSITIVE)
 

@@ -1,4 +1,4 @@
-"""The experiment: train a classifier by SGD, and test it on each kind of statistics."""
+"""The experiment: train a classifier by SGD, from the start or from pretrained weights."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -24,11 +24,13 @@ class Classification(ScheduledRun):
     def build(self) -> None:
         self.recipe = RECIPES[self.settings.recipe]
         self.crop = round(self.recipe.crop_share * self.catalogue.image_size)
-        self.full_steps = self.recipe.steps
-        self.shifts = self.settings.recipe == "cifar"
+        self.full_steps = None if self.recipe.pretrained else self.recipe.steps
+        self.shifts = self.settings.recipe != "imagenet"
         self.noise_per_image = imaging.SHIFT_NOISE if self.shifts else imaging.CROP_NOISE + 1
         self.fit_batch_size(self.settings.images_per_step, len(self.catalogue.train))
-        self.model = self.for_devices(models.build(self.settings, self.catalogue.classes, self.crop))
+        self.model = self.prepare_for_devices(models.build(self.settings, self.catalogue.classes, self.crop))
+        if self.recipe.pretrained:
+            self.mean, self.std = (self.model.pretrained_cfg[name] for name in ("mean", "std"))
 
     def new_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
         return torch.optim.SGD(
@@ -54,30 +56,23 @@ class Classification(ScheduledRun):
         pixels, labels, noise = batch
         return F.cross_entropy(self.wrapped(self.augmented(pixels, noise)), labels)
 
-    def evaluate_along_the_run(self) -> Record:
-        return self._on_running_and_batch_statistics(self.settings.curve_images)
+    def evaluate_for_curve(self) -> Record:
+        return {"running": self._test(networks.for_evaluation(self.model), self.settings.curve_images)}
 
-    def evaluate_at_the_end(self) -> Record:
-        results = self._on_running_and_batch_statistics(None)
+    def evaluate_final(self) -> Record:
+        results = {"running": self._test(networks.for_evaluation(self.model), None)}
         if self.settings.calibration_images:
             self.recalibrated = networks.recalibrated(self.model, self.calibration_batches(self.batch_size))
             results["recalibrated"] = self._test(self.recalibrated, None)
         return results
 
-    def _on_running_and_batch_statistics(self, limit: int | None) -> Record:
-        return {
-            "running": self._test(networks.for_evaluation(self.model), limit),
-            "batch": self._test(networks.on_batch_statistics(self.model), limit),
-        }
-
     def _test(self, model: nn.Module, limit: int | None) -> Record:
-        # Shuffled, and never fewer than in training, for the sake of batch statistics. All runs see the same.
+        # Shuffled, so that `limit` takes images of every class. All runs see the same.
         order = torch.randperm(len(self.data.test), generator=torch.Generator().manual_seed(0))[:limit]
-        batches = self.data.test.batches(order.tensor_split(max(1, len(order) // self.batch_size)))
+        batches = self.data.test.batches(order.split(self.batch_size))
         with self.fabric.autocast():
             scores = torch.cat([model(self.plain(pixels)) for pixels, _ in batches]).float()
         labels = self.data.test.labels[order]
-        # Running statistics can overflow in a network that trains well. That is a result, not a divergence.
         loss = F.cross_entropy(scores, labels).item()
         accuracies = {f"top{top}": round(networks.accuracy(scores, labels, top), 4) for top in (1, 5)}
         return accuracies | {"loss": loss if math.isfinite(loss) else None} | networks.swbn_movement(model)

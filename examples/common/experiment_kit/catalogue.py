@@ -58,9 +58,9 @@ class Catalogue:
             "unlabelled": len(self.unlabelled),
             "test": len(self.test),
             "fingerprint": digest.hexdigest()[:16],
-        } | ({"pixel_range": self.levels.unusual} if self.levels.unusual else {})
+        } | ({"pixel_range": self.levels.non_default} if self.levels.non_default else {})
 
-    def announce(self) -> None:
+    def print_summary(self) -> None:
         """Show what was understood, before any time is spent on it."""
         shown: list[str] = []
         for role, split in (("train", self.train), ("val", self.val), ("test", self.test)):

@@ -8,10 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .catalogue import Catalogue
+from .atomic import atomic_write
 from .errors import UserError
-from .imaging import MEAN, STD
-from .records import atomic_write
 
 FORMAT_VERSION = 1
 CHECKPOINT = "checkpoint.pt"
@@ -54,17 +52,3 @@ def weights(network: nn.Module) -> dict[str, torch.Tensor]:
 
 def changed_weights(network: nn.Module, before: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return {name: tensor for name, tensor in weights(network).items() if not tensor.equal(before[name])}
-
-
-def describe_inputs(catalogue: Catalogue) -> dict[str, Any]:
-    """What the user of a trained network must know of its images."""
-    return {
-        "preprocessing": {
-            "image_size": catalogue.image_size,
-            "mean": list(MEAN),
-            "std": list(STD),
-            "pixel_ranges": {kind: list(span) for kind, span in catalogue.levels.ranges.items()},
-            "clip": catalogue.levels.clip,
-        },
-        "classes": catalogue.class_names[: catalogue.classes] if catalogue.classes > 1 else [],
-    }

@@ -19,9 +19,9 @@ from torch.utils.data import DataLoader, Dataset
 from . import decoding
 from .catalogue import Catalogue, Source, Split
 from .errors import UserError, note
+from .invocation import STOP_SIGNALS
 from .progress import progress_bar
 from .settings import Options
-from .sitting import STOP_SIGNALS
 
 
 class Images(ABC):
@@ -88,7 +88,11 @@ class Decoder(Dataset[Tensor | list[str]]):
             pin_memory=pinned,
             generator=torch.Generator(),  # or starting the loader would draw from the global one
         )
-        return _start_sheltered(loader) if workers and hasattr(signal, "sigwaitinfo") else iter(loader())
+        return (
+            _start_with_signals_blocked(loader)
+            if workers and hasattr(signal, "sigwaitinfo")
+            else iter(loader())
+        )
 
     def __getitem__(self, indices: Sequence[int]) -> Tensor | list[str]:
         """The pixels, or a message for each file that failed: raised, it would come back as a traceback."""
@@ -176,7 +180,7 @@ def _or_raise(outcome: Tensor | list[str]) -> Tensor:
     raise UserError("; ".join(outcome))
 
 
-def _start_sheltered(loader: Any) -> Iterator[Any]:
+def _start_with_signals_blocked(loader: Any) -> Iterator[Any]:
     """Start workers that outlive a signal to the whole job, so that the run can end its step and save.
 
     A worker's death makes PyTorch raise wherever the main process happens to be. The signals are blocked
@@ -184,12 +188,12 @@ def _start_sheltered(loader: Any) -> Iterator[Any]:
     """
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
-        return iter(loader(multiprocessing_context="fork", worker_init_fn=_obey_only_the_parent))
+        return iter(loader(multiprocessing_context="fork", worker_init_fn=_exit_on_parent_sigterm))
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _obey_only_the_parent(worker: int) -> None:
+def _exit_on_parent_sigterm(worker: int) -> None:
     """The parent's own SIGTERM is how it ends its workers when it exits."""
 
     def wait() -> None:

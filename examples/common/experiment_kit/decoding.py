@@ -50,7 +50,7 @@ class Levels:
         return cls({kind: _range_of(kind, found) for kind, found in extremes.items()})
 
     @property
-    def unusual(self) -> dict[str, list[float]]:
+    def non_default(self) -> dict[str, list[float]]:
         return {kind: list(span) for kind, span in self.ranges.items() if span != FULL_RANGES[kind]}
 
     def reduce(self, image: Image.Image, kind: str) -> Image.Image:

@@ -4,6 +4,7 @@ import copy
 import difflib
 import warnings
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import timm
@@ -18,20 +19,23 @@ from .settings import RunSettings
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
-def timm_model(name: str, classes: int, image_size: int, role: str = "model") -> nn.Module:
-    """Untrained. With no classes, it ends in its pooled features."""
+def timm_model(
+    name: str, classes: int, image_size: int, role: str = "model", *, pretrained: bool = False
+) -> nn.Module:
+    """With no classes, it ends in its pooled features."""
     if not timm.is_model(name):
         similar = difflib.get_close_matches(name, timm.list_models(), n=3)
         hint = f"; did you mean {' or '.join(similar)}?" if similar else "; timm.list_models() has the names"
         raise UserError(f"timm has no {role} {name!r}{hint}")
+    create = partial(timm.create_model, name, pretrained, num_classes=classes)
     try:
         config = timm.get_pretrained_cfg(name)
         if config is None or not config.fixed_input_size:
-            return timm.create_model(name, num_classes=classes)
+            return create()
         try:  # local crops are smaller, which only some transformers can follow
-            return timm.create_model(name, num_classes=classes, img_size=image_size, dynamic_img_size=True)
+            return create(img_size=image_size, dynamic_img_size=True)
         except TypeError:
-            return timm.create_model(name, num_classes=classes, img_size=image_size)
+            return create(img_size=image_size)
     except (AssertionError, RuntimeError, TypeError, ValueError) as error:
         raise UserError(f"timm cannot build {name} for {image_size} px images ({error})") from None
 
@@ -74,52 +78,48 @@ def replace_batch_norms(
     name: str,
     settings: RunSettings,
     where: Callable[[str, nn.Module], bool] | None = None,
+    *,
+    one_group: bool = True,
     **extra: Any,
 ) -> None:
-    """As `--norm` asks. It draws no random numbers, so runs with one seed start from the same weights."""
+    """As `--norm` asks. It draws no random numbers, so runs with one seed start from the same weights.
+
+    Without `--norm-group-size`, a layer has `one_group`, as in the papers, or else what `convert` picks.
+    """
     if settings.norm == "batchnorm":
         return
     if not any(isinstance(layer, BATCH_NORMS) for layer in network.modules()):
         raise UserError(f"--norm {settings.norm} replaces BatchNorm layers, and {name} has none")
     layer, arguments = whitening_layer(settings.norm, settings)
+    if settings.norm_group_size:
+        arguments["num_channels"] = settings.norm_group_size
+    elif one_group:
+        arguments["num_groups"] = 1
     try:
-        whiten.convert(
-            network, layer, where=where, num_channels=settings.norm_group_size, **arguments, **extra
-        )
+        whiten.convert(network, layer, where=where, **arguments, **extra)
     except (TypeError, ValueError) as error:
         raise UserError(f"--norm {settings.norm} does not fit {name}: {error}") from None
 
 
 def for_evaluation(network: nn.Module) -> Any:
-    """A copy on the running statistics, in which no layer waits for another process."""
-    twin: Any = copy.deepcopy(network).eval()
-    for layer in twin.modules():
+    """A copy in evaluation mode, in which no layer waits for another process."""
+    evaluated: Any = copy.deepcopy(network).eval()
+    for layer in evaluated.modules():
         if getattr(layer, "sync", False):
             layer.sync = False
-    return twin
-
-
-def on_batch_statistics(network: nn.Module) -> Any:
-    """A copy in which every layer normalises each batch by its own statistics, and learns nothing."""
-    twin = for_evaluation(network)
-    for layer in twin.modules():
-        if isinstance(layer, BATCH_NORMS):
-            layer.running_mean = layer.running_var = None
-        elif getattr(layer, "track_running_stats", False):
-            layer.track_running_stats = False
-    return twin
+    return evaluated
 
 
 def recalibrated(network: nn.Module, batches: Iterable[Tensor]) -> Any:
     """A copy with the statistics of all the `batches` together."""
     try:
         with warnings.catch_warnings(record=True) as cautions:
-            twin = whiten.recalibrate(for_evaluation(network), batches, sync=False)
+            result = whiten.recalibrate(for_evaluation(network), batches, sync=False)
     except ValueError as error:  # of a layer whose input is not finite
         raise Diverged(str(error)) from None
     for caution in cautions:
         note(str(caution.message))
-    return twin
+    return result
 
 
 def accuracy(scores: Tensor, labels: Tensor, top: int) -> float:

@@ -1,34 +1,32 @@
 """record.json: a run's settings, versions, timings and results. docs/experiments.md lists the fields."""
 
 import json
-import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
+from .atomic import atomic_write
 from .errors import UserError
 from .settings import RunSettings
 
 FORMAT_VERSION = 1
 FILE_NAME = "record.json"
 CLOCKS = ("training", "training_cpu", "evaluation", "total")
-STATISTICS = ("running", "recalibrated", "batch")
 
 Record = dict[str, Any]
 
 # What the readers of a record rely on: a type, a dict of such shapes, or a list of one for every item.
 _NUMBER = int | float
-_SITTING = {"hardware": str, "threads": int, "compile": bool, "graph": bool}
+_INVOCATION = {"hardware": str, "threads": int, "compile": bool, "graph": bool}
 _SHAPE = {
     "status": str,
     "settings": dict,
     "data": {"name": str, "image_size": int, "classes": int, "train": int, "test": int},
     "step": int,
     "total_steps": int,
-    "sittings": [_SITTING | {"seconds": dict.fromkeys(CLOCKS, _NUMBER)}],
+    "sittings": [_INVOCATION | {"seconds": dict.fromkeys(CLOCKS, _NUMBER)}],
     "losses": [_NUMBER | None],
     "curve": [{"step": int, "epoch": _NUMBER, "loss": _NUMBER | None, "running": dict}],
     "final": dict | None,
@@ -142,24 +140,10 @@ def require_same(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, A
 
 
 def seconds(record: Record, clock: str) -> float:
-    """One of `CLOCKS`, over all sittings."""
-    return sum(sitting["seconds"][clock] for sitting in record["sittings"])
+    """One of `CLOCKS`, over all invocations of train.py."""
+    return sum(invocation["seconds"][clock] for invocation in record["sittings"])
 
 
 def slug(text: str) -> str:
     """`text` as part of a file name or a link."""
     return re.sub(r"[^\w.-]+", "_", text, flags=re.ASCII).strip("._-")[:60] or "data"
-
-
-@contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Whenever the process dies, `path` holds either all of its old content or all of the new."""
-    partial = path.with_name(path.name + ".partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -8,6 +8,8 @@ from matplotlib.figure import Figure
 
 from . import figures, records, tables
 from .errors import printable
+from .markdown import escape
+from .settings import EVALUATIONS
 from .study import Study
 
 
@@ -31,15 +33,14 @@ class Report:
         "gains": figures.gains,
         "curves": figures.curves,
         "curves-by-time": figures.curves_by_time,
-        "time": figures.time,
     }
 
-    def write(self, runs: Sequence[Path], out: Path, note: str | None) -> Path:
-        studies, left_out = self.STUDY.collect(runs)
+    def write(self, runs: Sequence[Path], out: Path, note: str | None, evaluation: str) -> Path:
+        studies, left_out = self.STUDY.collect(runs, evaluation)
         out.mkdir(parents=True, exist_ok=True)
-        blocks = [f"# {self.TITLE}", self.INTRODUCTION]
+        blocks = [f"# {self.TITLE}", self.INTRODUCTION, f"Evaluation: {EVALUATIONS[evaluation]}."]
         if note:
-            blocks.append(f"Note: {tables.escape(note)}")
+            blocks.append(f"Note: {escape(note)}")
         for position, study in enumerate(studies, start=1):
             pictures = self.draw(study, out, prefix=f"{position}-{records.slug(study.data['name'])}")
             blocks += self.section(study, pictures)
@@ -63,8 +64,8 @@ class Report:
     def section(self, study: Study, pictures: Mapping[str, str]) -> list[str]:
         description = self.describe(study)
         if study.protocol:
-            description += f" Settings other than the defaults: {tables.escape(study.flags)}."
-        blocks = [f"## {tables.escape(study.data['name'])}", description]
+            description += f" Settings other than the defaults: {escape(study.flags)}."
+        blocks = [f"## {escape(study.data['name'])}", description]
         blocks += [f"**Too few images.** {caution}" for caution in study.cautions()]
         parts = self.parts(study)
         for part, heading in self.HEADINGS.items():

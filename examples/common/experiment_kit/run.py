@@ -8,7 +8,7 @@ import hashlib
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -23,13 +23,14 @@ from . import checkpoints, records
 from .catalogue import Catalogue
 from .data import Images, load_data
 from .errors import INTERRUPTED, Diverged, UserError, note
+from .imaging import MEAN, STD
+from .invocation import Invocation
 from .progress import progress_bar
 from .records import Record, RecordFormat
-from .settings import Options, RunSettings
-from .sitting import Sitting
+from .settings import EVALUATIONS, Options, RunSettings
 
 RECORDED_LOSSES = 1000  # later steps appear only in the curve's means
-GPU_STEPS_PER_LOOK = 32  # the host waits for a GPU only this often
+GPU_STEPS_PER_SYNC = 32  # the host waits for a GPU only this often
 
 
 class Run(ABC):
@@ -38,6 +39,8 @@ class Run(ABC):
     MODEL_FILE: ClassVar[str] = "model.pt"
     HEADLINE: ClassVar[str] = "top1"  # the accuracy beside the progress bar
 
+    mean: Sequence[float] = MEAN  # of the pixels, for the network's input
+    std: Sequence[float] = STD
     model: Any
     optimizer: torch.optim.Optimizer
     steps_per_epoch: int
@@ -59,30 +62,40 @@ class Run(ABC):
         """Take one step and return its loss, without waiting for the device."""
 
     @abstractmethod
-    def evaluate_along_the_run(self) -> Record:
-        """Results by name, under each kind of statistics. Only the first process evaluates."""
+    def evaluate_for_curve(self) -> Record:
+        """Results by name, under keys of `EVALUATIONS`. Only the first process evaluates."""
 
     @abstractmethod
-    def evaluate_at_the_end(self) -> Record: ...
+    def evaluate_final(self) -> Record: ...
 
     @abstractmethod
-    def trained(self) -> dict[str, Any]:
+    def final_weights(self) -> dict[str, Any]:
         """The weights for `MODEL_FILE`."""
 
-    def further_state(self) -> dict[str, Any]:
+    def preprocessing(self) -> dict[str, Any]:
+        """What the user of the trained network must do to images."""
+        return {
+            "image_size": self.catalogue.image_size,
+            "mean": list(self.mean),
+            "std": list(self.std),
+            "pixel_ranges": {kind: list(span) for kind, span in self.catalogue.levels.ranges.items()},
+            "clip": self.catalogue.levels.clip,
+        }
+
+    def extra_state(self) -> dict[str, Any]:
         """Objects other than the model and the optimiser whose `state_dict` a checkpoint keeps."""
         return {}
 
     @classmethod
-    def carry_out(cls, settings: RunSettings, options: Options, catalogue: Catalogue) -> int:
+    def start_or_resume(cls, settings: RunSettings, options: Options, catalogue: Catalogue) -> int:
         """Start or resume a run, and return the process's exit code."""
         stored = RecordFormat(type(settings))
         if record := stored.progress(options.out):
             stored.require_run(options.out, record, settings, catalogue.describe())
             if record["status"] != "unfinished":
-                return cls._conclude(record, options)
+                return cls._print_outcome(record, options)
         fabric = make_fabric(settings, options)
-        sitting = Sitting(options, fabric.device)
+        invocation = Invocation(options, fabric.device)
         with ExitStack() as stack:
             if fabric.is_global_zero:
                 options.out.mkdir(parents=True, exist_ok=True)
@@ -90,24 +103,24 @@ class Run(ABC):
                     stack.enter_context(filelock.FileLock(options.out / ".lock", timeout=0))
                 except filelock.Timeout:
                     raise UserError(f"another process is already training in {options.out}") from None
-                cls._require_nothing_to_lose(record, options)
+                cls._refuse_to_overwrite(record, options)
             try:
-                run = cls(fabric, sitting, catalogue, settings, options)
-                with sitting.catching_signals():
-                    run.carry_on()
+                run = cls(fabric, invocation, catalogue, settings, options)
+                with invocation.catching_signals():
+                    run.train()
             except torch.OutOfMemoryError:
                 raise UserError(
                     "the device ran out of memory: lower --max-resident or --batch-size"
                 ) from None
         if not fabric.is_global_zero:
             return 0
-        code = cls._conclude(run.record, options)
-        return INTERRUPTED if sitting.interrupted and run.record["status"] == "unfinished" else code
+        code = cls._print_outcome(run.record, options)
+        return INTERRUPTED if invocation.interrupted and run.record["status"] == "unfinished" else code
 
     def __init__(
-        self, fabric: Fabric, sitting: Sitting, catalogue: Catalogue, settings: Any, options: Options
+        self, fabric: Fabric, invocation: Invocation, catalogue: Catalogue, settings: Any, options: Options
     ) -> None:
-        self.fabric, self.sitting, self.catalogue = fabric, sitting, catalogue
+        self.fabric, self.invocation, self.catalogue = fabric, invocation, catalogue
         self.settings, self.options = settings, options
         self.format = RecordFormat(type(settings))
         self.record = self.format.new(settings, catalogue.describe(), 0)
@@ -131,7 +144,7 @@ class Run(ABC):
         self.losses = torch.zeros(self.total_steps, device=fabric.device)
         if checkpoint:
             self._resume(checkpoint)
-        self.earlier_sittings = self.record["sittings"]
+        self.earlier_invocations = self.record["sittings"]
 
     # What experiments have in common
 
@@ -146,7 +159,7 @@ class Run(ABC):
             self.settings = replace(self.settings, batch_size=self.batch_size)
         self.steps_per_epoch = images // self.batch_size
 
-    def for_devices(self, model: nn.Module) -> Any:
+    def prepare_for_devices(self, model: nn.Module) -> Any:
         if self.settings.devices > 1 and self.fabric.device.type == "cuda":
             model = convert_sync_batchnorm(model)
         elif self.settings.devices > 1:
@@ -187,7 +200,7 @@ class Run(ABC):
 
     # The loop
 
-    def carry_on(self) -> None:
+    def train(self) -> None:
         """Train until the run is finished, has diverged or is asked to stop, and leave it saved."""
         try:
             complete = self._train()
@@ -201,7 +214,7 @@ class Run(ABC):
 
     def _train(self) -> bool:
         batches = self.batches()
-        saved = self.sitting.elapsed
+        saved = self.invocation.elapsed
         shown: dict[str, str] = {}
         if not self.record["curve"]:
             self._evaluate_if_due()
@@ -210,8 +223,8 @@ class Run(ABC):
         with progress_bar(visible, total=self.total_steps, initial=self.done, unit="step") as bar:
             while self.done < self.total_steps:
                 start = self.done
-                with self.sitting.timing("training"):
-                    for _ in range(self._steps_until_next_look()):
+                with self.invocation.timing("training"):
+                    for _ in range(self._steps_until_sync()):
                         self.losses[self.done] = self.train_on(*self._next(batches))
                         self.done += 1
                 recent = self.fabric.all_reduce(self.losses[start : self.done].clone(), reduce_op="mean")
@@ -226,11 +239,11 @@ class Run(ABC):
                     shown[self.HEADLINE] = f"{latest[self.HEADLINE]:.1f}%"
                 bar.set_postfix(shown, refresh=False)
                 bar.update(self.done - start)
-                if self.done < self.total_steps and self._any_process(self.sitting.should_stop):
+                if self.done < self.total_steps and self._any_process(self.invocation.should_stop):
                     return False
-                if self.sitting.elapsed - saved >= self.options.checkpoint_every:
+                if self.invocation.elapsed - saved >= self.options.checkpoint_every:
                     self._save()
-                    saved = self.sitting.elapsed
+                    saved = self.invocation.elapsed
         return True
 
     def _next(self, batches: Iterator[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
@@ -241,8 +254,8 @@ class Run(ABC):
                 self._save()
             raise
 
-    def _steps_until_next_look(self) -> int:
-        steps = 1 if self.fabric.device.type == "cpu" else GPU_STEPS_PER_LOOK
+    def _steps_until_sync(self) -> int:
+        steps = 1 if self.fabric.device.type == "cpu" else GPU_STEPS_PER_SYNC
         if self.settings.eval_every:
             steps = min(steps, self.eval_interval - self.done % self.eval_interval)
         return min(steps, self.total_steps - self.done)
@@ -254,7 +267,7 @@ class Run(ABC):
             curve = self.record["curve"]
             since = self.losses[curve[-1]["step"] : self.done].mean().item() if curve else None
             point = {"step": self.done, "epoch": self.done / self.steps_per_epoch, "loss": since}
-            curve.append(point | self._evaluate(self.evaluate_along_the_run))
+            curve.append(point | self._evaluate(self.evaluate_for_curve))
             self._update_record()
             seconds = round(records.seconds(self.record, "training"), 3)
             self.record.setdefault("curve_seconds", {})[str(self.done)] = seconds
@@ -263,7 +276,7 @@ class Run(ABC):
         """Evaluate in the first process, and give all of them its results or its failure."""
         outcome: Record | Diverged = {}
         if self.fabric.is_global_zero:
-            with self.sitting.timing("evaluation"), torch.no_grad():
+            with self.invocation.timing("evaluation"), torch.no_grad():
                 try:
                     outcome = evaluation()
                 except Diverged as error:
@@ -281,10 +294,14 @@ class Run(ABC):
     # The files
 
     def _finish(self) -> None:
-        self.record |= {"status": "finished", "final": self._evaluate(self.evaluate_at_the_end)}
+        self.record |= {"status": "finished", "final": self._evaluate(self.evaluate_final)}
         if self.fabric.is_global_zero:
-            content = {"settings": self.record["settings"], **checkpoints.describe_inputs(self.catalogue)}
-            checkpoints.save(self.options.out / self.MODEL_FILE, content | self.trained())
+            content = {
+                "settings": self.record["settings"],
+                "preprocessing": self.preprocessing(),
+                "classes": self.record["class_names"] if self.catalogue.classes > 1 else [],
+            }
+            checkpoints.save(self.options.out / self.MODEL_FILE, content | self.final_weights())
             self._write_record()
             (self.options.out / checkpoints.CHECKPOINT).unlink(missing_ok=True)
 
@@ -296,7 +313,7 @@ class Run(ABC):
                 "model": self.model.state_dict(),
                 "optimizer": self.optimizer.state_dict()["state"],
                 "losses": self.losses,
-                **{name: part.state_dict() for name, part in self.further_state().items()},
+                **{name: part.state_dict() for name, part in self.extra_state().items()},
             }
             checkpoints.save(self.options.out / checkpoints.CHECKPOINT, content)
             self._write_record()
@@ -315,9 +332,9 @@ class Run(ABC):
         self.done = self.record["step"]
         try:
             self.model.load_state_dict(checkpoint["model"])
-            # Only the state, since whether the optimiser is capturable belongs to this sitting.
+            # Only the state, since whether the optimiser is capturable belongs to this invocation.
             self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": checkpoint["optimizer"]})
-            for name, part in self.further_state().items():
+            for name, part in self.extra_state().items():
                 part.load_state_dict(checkpoint[name])
             self.losses.copy_(checkpoint["losses"])
         except torch.OutOfMemoryError:
@@ -333,7 +350,7 @@ class Run(ABC):
         losses = self.losses[: min(self.done, RECORDED_LOSSES)].tolist()
         self.record["step"] = self.done
         self.record["losses"] = [float(f"{loss:.8g}") if math.isfinite(loss) else None for loss in losses]
-        self.record["sittings"] = [*self.earlier_sittings, self.sitting.describe()]
+        self.record["sittings"] = [*self.earlier_invocations, self.invocation.describe()]
 
     def _write_record(self) -> None:
         if self.fabric.is_global_zero:
@@ -341,7 +358,7 @@ class Run(ABC):
             records.write_record(self.options.out / records.FILE_NAME, self.record)
 
     @classmethod
-    def _require_nothing_to_lose(cls, record: Record | None, options: Options) -> None:
+    def _refuse_to_overwrite(cls, record: Record | None, options: Options) -> None:
         resumable = (options.out / checkpoints.CHECKPOINT).exists()
         # A run that was killed between writing its network and its last record may write the network again.
         at_its_end = resumable and record and record["step"] == record["total_steps"]
@@ -354,7 +371,7 @@ class Run(ABC):
             note(f"{options.out} had reached step {record['step']} but has no checkpoint, so it starts again")
 
     @classmethod
-    def _conclude(cls, record: Record, options: Options) -> int:
+    def _print_outcome(cls, record: Record, options: Options) -> int:
         if record["status"] == "diverged":
             raise UserError(f"the run in {options.out} diverged: {record.get('cause')}; lower --lr or --T")
         if record["status"] == "unfinished":
@@ -362,15 +379,14 @@ class Run(ABC):
             return 0
         print(f"finished {record['step']} steps in {records.seconds(record, 'total'):.0f} s: {options.out}")
         final = record["final"]
-        if all(results == final["running"] for results in final.values()):
-            final = {"running": final["running"]}
-        for statistics, results in final.items():
+        for kind, results in final.items():
             figures = "  ".join(
                 f"{name} {value:.4g}"
                 for name, value in results.items()
                 if value is not None and not (name.endswith("top5") and record["data"]["classes"] <= 5)
             )
-            print(f"{statistics} statistics: {figures}" if len(final) > 1 else figures)
+            if kind == "running" or results != final["running"]:
+                print(f"{EVALUATIONS.get(kind, kind)}: {figures}")
         if not (options.out / cls.MODEL_FILE).exists():
             note(f"{options.out / cls.MODEL_FILE} is gone: use another --out to train the network again")
         return 0

@@ -19,7 +19,9 @@ ALPHA, MAX_ALPHA = 1e-5, 0.1
 
 class ScheduledRun(Run):
     crop: int  # the side of the network's input
-    full_steps: int  # of the paper's recipe
+    full_steps: (
+        int | None
+    )  # of the paper's recipe; None where there is no paper, and SWBN's alpha is constant
     noise_per_image: int  # the uniform numbers that `augmented` takes
 
     @abstractmethod
@@ -38,24 +40,27 @@ class ScheduledRun(Run):
         """Through `wrapped`, which is `model` with its autocast, compilation and gradient averaging."""
 
     def set_up(self) -> None:
-        self.normalise = Normalise().to(self.fabric.device)
+        self.normalise = Normalise(self.mean, self.std).to(self.fabric.device)
         model: Any = torch.compile(self.model, dynamic=False) if self.options.compile else self.model
         self.wrapped = self.fabric.setup_module(model)
         self.optimizer = self.new_optimizer(self.model.parameters())
         self.recalibrated: nn.Module | None = None
-        # At the paper's alpha a short run would leave SWBN's matrices at the identity, and measure BatchNorm.
-        kept_product = min(MAX_ALPHA, ALPHA * max(1, self.full_steps / self.total_steps))
-        self.first_alpha = self.settings.swbn_alpha or kept_product
         self.swbn_layers = networks.swbn_layers(self.model)
         if self.swbn_layers:
-            self.record["swbn_alpha"] = self.first_alpha
+            self.first_alpha = self.record["swbn_alpha"] = self._first_alpha()
+
+    def _first_alpha(self) -> float:
+        if self.settings.swbn_alpha or not self.full_steps:
+            return float(self.swbn_layers[0].alpha)
+        # At the paper's alpha a short run would leave SWBN's matrices at the identity, and measure BatchNorm.
+        return min(MAX_ALPHA, ALPHA * max(1, self.full_steps / self.total_steps))
 
     def train_on(self, *batch: Tensor) -> Tensor:
         share = self.rate_share(self.done / self.total_steps)
         for group in self.optimizer.param_groups:
             group["lr"] = share * self.optimizer.defaults["lr"]
         for layer in self.swbn_layers:
-            layer.alpha = share * self.first_alpha
+            layer.alpha = (share if self.full_steps else 1) * self.first_alpha
         loss = self.loss(*batch)
         self.fabric.backward(loss)
         self.optimizer.step()
@@ -77,14 +82,15 @@ class ScheduledRun(Run):
         images = [pixels for pixels, _ in self.data.train.batches(order.split(size))]
         return _Mapped(self.augmented, list(zip(images, noise.split(size), strict=True)))
 
-    def trained(self) -> dict[str, Any]:
-        weights, twin = checkpoints.weights(self.model), self.recalibrated
-        return {
-            "preprocessing": checkpoints.describe_inputs(self.catalogue)["preprocessing"]
-            | {"crop": self.crop},
-            "model": weights,
-            "recalibrated": None if twin is None else checkpoints.changed_weights(twin, weights),
-        }
+    def final_weights(self) -> dict[str, Any]:
+        weights = checkpoints.weights(self.model)
+        changed = (
+            None if self.recalibrated is None else checkpoints.changed_weights(self.recalibrated, weights)
+        )
+        return {"model": weights, "recalibrated": changed}
+
+    def preprocessing(self) -> dict[str, Any]:
+        return super().preprocessing() | {"crop": self.crop}
 
 
 @dataclass

@@ -20,6 +20,13 @@ NORMS = {
     "zca-newton-schulz": "Newton-Schulz ZCA",
     "cholesky": "Cholesky",
 }
+# What a run's results may be measured under, by their key in its record.
+EVALUATIONS = {
+    "running": "model.eval()",
+    "batch": "each batch's own statistics",
+    "recalibrated": "recalibrated statistics",
+    "whitener": "a Whitener fitted to the training features",
+}
 NORM_SETTINGS = ("T", "norm", "norm_group_size", "swbn_criterion", "swbn_alpha")
 
 S = TypeVar("S", bound="RunSettings")
@@ -53,6 +60,11 @@ class RunSettings:
     @classmethod
     def parse(cls: type[S], argv: Sequence[str] | None) -> tuple[S, "Options"]:
         raise NotImplementedError
+
+    @classmethod
+    def presets(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The defaults that follow from the options that were given."""
+        return {}
 
     def total_steps(self, steps_per_epoch: int) -> int:
         raise NotImplementedError
@@ -90,7 +102,7 @@ class RunSettings:
 
 @dataclass(frozen=True)
 class Options:
-    """Where and how a run is carried out. These may change between one sitting and the next."""
+    """Where and how a run is carried out. These may change between one invocation and the next."""
 
     data: str
     out: Path
@@ -223,9 +235,11 @@ class RunParser(Parser):
         group.add_argument(option, help=text, **kwargs)
 
     def read(self, argv: Sequence[str] | None) -> tuple[Any, Options]:
+        """An option that is given wins over `--quick`, and that over the recipe."""
         given = vars(self.parse_args(argv))
         if given.get("quick"):
             given = {**self.quick, **({"steps": None} if "epochs" in given else {}), **given}
+        given = {**self.settings.presets(given), **given}
         settings = self.settings(**{f.name: given[f.name] for f in fields(self.settings) if f.name in given})
         return settings, Options(**{f.name: given[f.name] for f in fields(Options) if f.name in given})
 
@@ -238,7 +252,7 @@ def prepare(experiment: type[S], argv: Sequence[str] | None) -> tuple[S, Options
     for name in asked.changes(settings):
         note(f"{flag(name)} has no effect with {layers}")
     catalogue = settings.find_data(options)
-    catalogue.announce()
+    catalogue.print_summary()
     return settings, options, catalogue
 
 
@@ -250,11 +264,13 @@ def require_even_split(batch_size: int, devices: int) -> None:
         )
 
 
-def parse_report(argv: Sequence[str] | None) -> tuple[list[Path], Path, str | None]:
+def parse_report(argv: Sequence[str] | None) -> tuple[list[Path], Path, str | None, str]:
     """The command line of a report.py."""
     parser = Parser(prog="report.py", description="Write report.md and its figures from runs of train.py.")
     parser.add_argument("runs", nargs="+", type=Path, help="folders to search for record.json, or such files")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="folder for the report")
     parser.add_argument("--note", metavar="TEXT", help="a paragraph for the top, on the data or the machine")
+    evaluation_help = "which of a record's evaluations to report (default: running, which is model.eval())"
+    parser.add_argument("--statistics", choices=tuple(EVALUATIONS), default="running", help=evaluation_help)
     arguments = parser.parse_args(argv)
-    return arguments.runs, arguments.out, arguments.note
+    return arguments.runs, arguments.out, arguments.note, arguments.statistics

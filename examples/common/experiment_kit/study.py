@@ -16,7 +16,7 @@ from scipy import stats
 from . import records
 from .errors import UserError
 from .records import Record
-from .settings import NORMS, RunSettings, flag
+from .settings import EVALUATIONS, NORMS, RunSettings, flag
 
 Runs = dict[int, Record]  # by seed
 Variant = Any  # an experiment's settings, with only the whitening changed from the defaults
@@ -37,11 +37,18 @@ class Estimate:
         margin = stats.t.ppf(0.975, count - 1) * stdev(values) / math.sqrt(count) if count > 1 else None
         return cls(fmean(values), margin, count)
 
+    @classmethod
+    def of_gain(cls, ours: Mapping[int, float], theirs: Mapping[int, float]) -> "Estimate | None":
+        """Paired by seed, which fixes the first weights and every batch."""
+        gains = [value - theirs[seed] for seed, value in ours.items() if seed in theirs]
+        return cls.of(gains) if gains else None
+
 
 @dataclass
 class Experiment:
     encoder: str
     method: str = ""
+    evaluation: str = "running"  # the key of `EVALUATIONS` that is reported
     variants: dict[Variant, Runs] = field(default_factory=dict)
 
     METHOD_TITLES: ClassVar[Mapping[str, str]] = {}
@@ -50,27 +57,26 @@ class Experiment:
     def title(self) -> str:
         return f"{self.METHOD_TITLES[self.method]}, {self.encoder}" if self.method else self.encoder
 
-    def result(self, variant: Variant, statistics: str, name: str) -> Estimate | None:
-        finals = [run["final"].get(statistics, {}) for run in self.variants.get(variant, {}).values()]
-        values = [final[name] for final in finals if final.get(name) is not None]
-        return Estimate.of(values) if values and len(values) == len(finals) else None
+    def values(self, variant: Variant, name: str, evaluation: str | None = None) -> dict[int, float]:
+        """A final result by seed, for the runs that have it."""
+        runs = self.variants.get(variant, {})
+        finals = {seed: run["final"].get(evaluation or self.evaluation, {}) for seed, run in runs.items()}
+        return {seed: final[name] for seed, final in finals.items() if final.get(name) is not None}
 
-    def gain(self, variant: Variant, statistics: str, name: str, over: Variant = None) -> Estimate | None:
-        """By default over the baseline. Paired by seed, which fixes the first weights and every batch."""
+    def result(self, variant: Variant, name: str) -> Estimate | None:
+        values = list(self.values(variant, name).values())
+        return Estimate.of(values) if values and len(values) == len(self.variants[variant]) else None
+
+    def gain(self, variant: Variant, name: str, over: Variant = None) -> Estimate | None:
+        """By default over the baseline."""
         over = over or type(variant)()
-        gains = []
-        for ours, theirs in self.pairs(variant, over):
-            values = self._value(ours, statistics, name), self._value(theirs, statistics, name)
-            if None not in values:
-                gains.append(values[0] - values[1])
-        return Estimate.of(gains) if gains and variant != over else None
+        return (
+            None if variant == over else Estimate.of_gain(self.values(variant, name), self.values(over, name))
+        )
 
     def pairs(self, first: Variant, second: Variant) -> list[tuple[Record, Record]]:
         others = self.variants.get(second, {})
         return [(run, others[seed]) for seed, run in self.variants.get(first, {}).items() if seed in others]
-
-    def _value(self, run: Record, statistics: str, name: str) -> Any:
-        return run["final"].get(statistics, {}).get(name)
 
 
 @dataclass
@@ -79,6 +85,7 @@ class Study:
 
     data: dict[str, Any]
     protocol: dict[str, Any]  # where it departs from the defaults
+    evaluation: str = "running"
     experiments: dict[tuple[str, ...], Any] = field(default_factory=dict)
 
     SETTINGS: ClassVar[type[RunSettings]]
@@ -86,9 +93,12 @@ class Study:
     ACCURACIES: ClassVar[Mapping[str, str]] = {"top1": "Top-1", "top5": "Top-5"}
     METRICS: ClassVar[Mapping[str, str]] = {"loss": "Test loss", "swbn_movement": "SWBN's movement"}
     GAINS: ClassVar[Mapping[str, str]] = {"top1": "Top-1 gain"}
+    CURVE_METRICS: ClassVar[tuple[str, ...]] = ()  # drawn beside the loss and the accuracies
 
     @classmethod
-    def collect(cls: type[S], paths: Sequence[Path]) -> tuple[list[S], list[str]]:
+    def collect(
+        cls: type[S], paths: Sequence[Path], evaluation: str = "running"
+    ) -> tuple[list[S], list[str]]:
         """The studies under `paths`, and a line on each run that is in none of them."""
         kind, loaded, left_out = cls.SETTINGS, [], []
         for path in _record_files(paths):
@@ -109,13 +119,17 @@ class Study:
                     f"{name}: {record['status']} at step {record['step']} of {record['total_steps']}"
                 )
                 continue
+            cls._complete(record, settings)
+            if evaluation not in record["final"]:
+                left_out.append(f"{name}: it was not evaluated with {EVALUATIONS[evaluation]}")
+                continue
             varied = (*kind.VARIANT, *kind.EXPERIMENT, "seed")
             protocol = {name: value for name, value in settings.changes().items() if name not in varied}
             # STL-10's supervised runs leave out the unlabelled images, and still belong with the rest.
             data = [record["data"][part] for part in ("name", "image_size", "classes", "train", "test")]
-            study = studies.setdefault(repr((data, protocol)), cls(record["data"], protocol))
+            study = studies.setdefault(repr((data, protocol)), cls(record["data"], protocol, evaluation))
             key = cls._experiment_key(settings)
-            experiment = study.experiments.setdefault(key, cls.EXPERIMENT(*key))
+            experiment = study.experiments.setdefault(key, cls.EXPERIMENT(*key, evaluation=evaluation))
             variant = kind(**{name: getattr(settings, name) for name in kind.VARIANT})
             peers = [run for runs in experiment.variants.values() for run in runs.values()]
             if peers and peers[0]["data"] != record["data"]:
@@ -175,11 +189,6 @@ class Study:
         details = [f"{name}={value}" for name, value in variant.changes().items() if name != "norm"]
         return ", ".join([NORMS[variant.norm], *details])
 
-    def statistics(self, variant: Variant) -> tuple[str, ...]:
-        """The kinds of statistics that the variant was evaluated on."""
-        finals = [run["final"] for _, other, runs in self.rows() if other == variant for run in runs.values()]
-        return tuple(kind for kind in records.STATISTICS if any(kind in final for final in finals))
-
     def accuracy(self, results: Sequence[Mapping[str, Any]], name: str, images: int) -> Estimate:
         """With the interval over seeds or, from one seed, with that of the test sample alone."""
         estimate = Estimate.of([result[name] for result in results])
@@ -192,12 +201,10 @@ class Study:
             margin = max(abs(100 * end - estimate.mean) for end in ends)
         return Estimate(estimate.mean, margin, 1)
 
-    def estimate(
-        self, experiment: Experiment, variant: Variant, statistics: str, name: str
-    ) -> Estimate | None:
-        if not (result := experiment.result(variant, statistics, name)) or name not in self.ACCURACIES:
+    def estimate(self, experiment: Experiment, variant: Variant, name: str) -> Estimate | None:
+        if not (result := experiment.result(variant, name)) or name not in self.ACCURACIES:
             return result
-        finals = [run["final"][statistics] for run in experiment.variants[variant].values()]
+        finals = [run["final"][self.evaluation] for run in experiment.variants[variant].values()]
         return self.accuracy(finals, name, self.data["test"])
 
     def cautions(self) -> list[str]:
@@ -210,6 +217,10 @@ class Study:
         return []
 
     @classmethod
+    def _complete(cls, record: Record, settings: Any) -> None:
+        """Add to a finished run's record the evaluations that equal one that it has."""
+
+    @classmethod
     def _experiment_key(cls, settings: Any) -> tuple[Any, ...]:
         return tuple(getattr(settings, name) for name in settings.EXPERIMENT)
 
@@ -218,7 +229,7 @@ class Study:
         return *cls._experiment_key(settings), settings.seed
 
     def _variant_order(self, variant: Variant) -> tuple[object, ...]:
-        return list(NORMS).index(variant.norm), variant.T, self.label(variant)
+        return list(NORMS).index(variant.norm), variant.T, variant.swbn_alpha or 0, self.label(variant)
 
 
 def _record_files(paths: Sequence[Path]) -> list[Path]:

@@ -1,32 +1,23 @@
 """The tables that every report has, as blocks of Markdown."""
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
 from . import records
-from .errors import printable
+from .markdown import escape, table
 from .records import Record
 from .study import Estimate, Experiment, Study, Variant
 
-NOT_RUN = "not run"
-_HEADER = ("Experiment", "Whitening", "Statistics", "Seeds")
+HEADER = ("Experiment", "Whitening", "Seeds")
+_SWEPT = ("T", "swbn_alpha")  # each value of these is also compared with the smallest
 
 
-def escape(text: str) -> str:
-    """Make Markdown show `text` as it is, on one line."""
-    special = r"[\\`*\[\]<>|&$~#!]|(?<![^\W_])_|_(?![^\W_])"
-    return re.sub(special, r"\\\g<0>", " ".join(printable(text).split()))
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(map(escape, line)) + " |" for line in lines)
-
-
-def with_margin(estimate: Estimate, style: str) -> str:
-    margin = "" if estimate.margin is None else f" ± {estimate.margin:{style.lstrip('+')}}"
+def cell(estimate: Estimate | None, style: str) -> str:
+    if estimate is None:
+        return ""
+    margin_style = ".2g" if style.endswith("g") else style.lstrip("+")
+    margin = "" if estimate.margin is None else f" ± {estimate.margin:{margin_style}}"
     return f"{estimate.mean:{style}}{margin}"
 
 
@@ -47,19 +38,25 @@ def metrics(study: Study) -> list[str]:
 
 
 def gains(study: Study) -> list[str]:
-    over_baseline, over_fewer_steps = [], []
+    over_baseline, over_smallest = [], []
     for experiment, variant, _ in study.rows():
-        over_baseline += _gain_rows(study, experiment, variant, study.baseline, study.label(variant))
-        fewest = min(other.T for other in experiment.variants if replace(other, T=variant.T) == variant)
-        label = f"{study.label(replace(variant, T=study.baseline.T))}, T={variant.T} against {fewest}"
-        over_fewer_steps += _gain_rows(study, experiment, variant, replace(variant, T=fewest), label)
-    if not (rows := over_baseline + over_fewer_steps):
+        over_baseline += _gain_row(study, experiment, variant, study.baseline, study.label(variant))
+        for name in _SWEPT:
+            value, usual = getattr(variant, name), replace(variant, **{name: getattr(study.baseline, name)})
+            peers = [other for other in experiment.variants if replace(other, **{name: value}) == variant]
+            if value is not None:
+                smallest = min(found for other in peers if (found := getattr(other, name)) is not None)
+                label = f"{study.label(usual)}, {name}={value} against {smallest}"
+                over_smallest += _gain_row(
+                    study, experiment, variant, replace(variant, **{name: smallest}), label
+                )
+    if not (rows := over_baseline + over_smallest):
         return []
     return [
         f"Against the run with {study.label(study.baseline)} that has the same seed, unless the row says "
         "otherwise. ± is the 95% confidence interval of the mean (Student's t); one seed gives none, and "
         "shows nothing. Nor does an interval that includes 0 show a difference.",
-        table([*_HEADER, *study.gains.values()], rows),
+        table([*HEADER, *study.gains.values()], rows),
     ]
 
 
@@ -94,10 +91,10 @@ def left_out_section(lines: Sequence[str]) -> list[str]:
 def machine(run: Record) -> str:
     """What a run's times depend on."""
     descriptions = {
-        sitting["hardware"]
-        + (f", {sitting['threads']} thread(s)" if sitting["hardware"].endswith("(CPU)") else "")
-        + "".join(f", --{option}" for option in ("compile", "graph") if sitting[option])
-        for sitting in run["sittings"]
+        invocation["hardware"]
+        + (f", {invocation['threads']} thread(s)" if invocation["hardware"].endswith("(CPU)") else "")
+        + "".join(f", --{option}" for option in ("compile", "graph") if invocation[option])
+        for invocation in run["sittings"]
     }
     return "; ".join(sorted(descriptions))
 
@@ -105,35 +102,21 @@ def machine(run: Record) -> str:
 def _results(study: Study, columns: Mapping[str, str]) -> str:
     rows = []
     for experiment, variant, runs in study.rows():
-        kinds = study.statistics(variant)
-        for statistics in kinds:
-            results = {name: study.estimate(experiment, variant, statistics, name) for name in columns}
-            if any(results.values()):
-                cells = [_cell(result, name in study.ACCURACIES) for name, result in results.items()]
-                kind = statistics if len(kinds) > 1 else ""
-                rows.append([experiment.title, study.label(variant), kind, str(len(runs)), *cells])
-    return table([*_HEADER, *columns.values()], rows)
+        results = {name: study.estimate(experiment, variant, name) for name in columns}
+        if any(results.values()):
+            cells = [cell(result, ".2f" if n in study.ACCURACIES else ".4g") for n, result in results.items()]
+            rows.append([experiment.title, study.label(variant), str(len(runs)), *cells])
+    return table([*HEADER, *columns.values()], rows)
 
 
-def _cell(result: Estimate | None, is_accuracy: bool) -> str:
-    if result is None:
-        return ""
-    return with_margin(result, ".2f") if is_accuracy else f"{result.mean:.4g}"
-
-
-def _gain_rows(
+def _gain_row(
     study: Study, experiment: Experiment, variant: Variant, over: Variant, label: str
 ) -> list[list[str]]:
-    rows = []
-    for statistics in study.statistics(variant):
-        found = {name: experiment.gain(variant, statistics, name, over) for name in study.gains}
-        if counts := [gain.count for gain in found.values() if gain]:
-            cells = [
-                with_margin(gain, "+.2f" if name in study.ACCURACIES else "+.3f") if gain else ""
-                for name, gain in found.items()
-            ]
-            rows.append([experiment.title, label, statistics, str(counts[0]), *cells])
-    return rows
+    """One row, or none if no seed has run both variants."""
+    found = {name: experiment.gain(variant, name, over) for name in study.gains}
+    cells = [cell(gain, "+.2f" if name in study.ACCURACIES else "+.3f") for name, gain in found.items()]
+    counts = [gain.count for gain in found.values() if gain]
+    return [[experiment.title, label, str(counts[0]), *cells]] if counts else []
 
 
 def _mean_seconds(runs: Sequence[Record], clock: str) -> float:

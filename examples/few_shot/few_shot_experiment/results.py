@@ -30,8 +30,7 @@ class Report(report.Report):
     STUDY, TITLE = Study, "Whitening in few-shot classification"
     INTRODUCTION = """\
 Written by `examples/few_shot/report.py`. Accuracies are the last weights', in percent on episodes of the test
-classes, and means over seeds. The curves are on the validation classes where there are any. The backbone's
-norm layers use their running statistics, or those of the calibration images ("recalibrated"). SWBN's movement
+classes, and means over seeds. The curves are on the validation classes where there are any. SWBN's movement
 is ‖W − I‖/‖I‖, as a mean over the layers: near 0, the run has measured BatchNorm."""
 
     def describe(self, study: Study) -> str:

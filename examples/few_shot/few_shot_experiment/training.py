@@ -29,7 +29,7 @@ class FewShot(ScheduledRun):
         self.steps_per_epoch = self.recipe.steps_per_epoch
         self.full_steps = full.epochs * full.steps_per_epoch
         self.crop = self.catalogue.image_size
-        self.model = self.for_devices(Learner(self.settings, self.catalogue.classes, self.crop))
+        self.model = self.prepare_for_devices(Learner(self.settings, self.catalogue.classes, self.crop))
         self.ways = self.settings.train_ways or self.settings.ways
         self.images_per_class = self.settings.shots + self.recipe.queries
         self.record["chance"] = 100 / self.settings.ways
@@ -62,11 +62,11 @@ class FewShot(ScheduledRun):
         pixels, labels, noise = batch
         return self.wrapped(self.augmented(pixels, noise), labels.view(-1, self.ways, self.images_per_class))
 
-    def evaluate_along_the_run(self) -> Record:
+    def evaluate_for_curve(self) -> Record:
         learner, images = networks.for_evaluation(self.model), self.data.val or self.data.test
         return {"running": self._test(learner, images, self.settings.curve_episodes)}
 
-    def evaluate_at_the_end(self) -> Record:
+    def evaluate_final(self) -> Record:
         learner, episodes = networks.for_evaluation(self.model), self.settings.test_episodes
         results = {"running": self._test(learner, self.data.test, episodes)}
         if self.settings.calibration_images:

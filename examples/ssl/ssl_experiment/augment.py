@@ -13,7 +13,7 @@ from torch import Tensor
 from experiment_kit import imaging
 from experiment_kit.imaging import crop_boxes
 
-from .branches import side_by_side
+from .branches import run_on_streams
 
 _NOISE_SHARES = (imaging.CROP_NOISE, 4, 4, 1, 5)  # crop, jitter amounts, their order, sigma, coins
 NOISE_PER_VIEW = sum(_NOISE_SHARES)
@@ -94,7 +94,7 @@ class Augment(imaging.Normalise):
     def forward(self, pixels: Tensor, noise: Tensor) -> list[Tensor]:
         """One tensor per view, given `noise` (n, views, NOISE_PER_VIEW)."""
         images = pixels / 255
-        return side_by_side(
+        return run_on_streams(
             [partial(self._view, images, view, noise[:, i]) for i, view in enumerate(self.views)]
         )
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 _streams: list[torch.cuda.Stream] | None = None
 
 
-def side_by_side(parts: Sequence[Callable[[], Tensor]]) -> list[Tensor]:
+def run_on_streams(parts: Sequence[Callable[[], Tensor]]) -> list[Tensor]:
     """The parts' results. Within `Branches.open` each has a stream of its own, for its backward too."""
     if _streams is None:
         return [part() for part in parts]

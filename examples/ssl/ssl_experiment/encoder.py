@@ -1,8 +1,6 @@
-"""A timm backbone with whitening as its last layer."""
+"""A backbone with whitening as its last layer."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from itertools import pairwise
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -12,40 +10,19 @@ from whiten._published import PublishedIterNorm
 
 from .settings import Settings
 
+SMALL_CONVNET_WIDTHS = (16, 32, 64, 128)
+
 
 class Encoder(nn.Module):
     def __init__(self, settings: Settings, image_size: int) -> None:
         super().__init__()
         self.backbone = _backbone(settings.encoder, image_size)
-        self.width = output_width(self.backbone, settings.encoder, image_size)
+        self.width = networks.output_shape(self.backbone, settings.encoder, image_size)[0]
         networks.replace_batch_norms(self.backbone, settings.encoder, settings)
         self.whitening = last_layer(settings, self.width)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.whitening(self.backbone(images))
-
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """Evaluation mode, in which no layer waits for another process."""
-        synchronised: list[Any] = [layer for layer in self.modules() if getattr(layer, "sync", False)]
-        self.eval()
-        for layer in synchronised:
-            layer.sync = False
-        try:
-            yield
-        finally:
-            for layer in synchronised:
-                layer.sync = True
-            self.train()
-
-    def whiten_by_own_statistics(self, features: Tensor) -> Tensor:
-        """In evaluation mode, whiten a batch of the backbone's features as the paper's text describes."""
-        layer: Any = self.whitening
-        layer.track_running_stats = False
-        try:
-            return layer(features)
-        finally:
-            layer.track_running_stats = True
 
 
 class CentreTapConv2d(nn.Conv2d):
@@ -62,7 +39,20 @@ class CentreTapConv2d(nn.Conv2d):
         return F.linear(x.flatten(1), centre, self.bias)[:, :, None, None]
 
 
+def small_convnet() -> nn.Sequential:
+    """For runs on one CPU core: each convolution halves the map."""
+    blocks = [
+        nn.Sequential(
+            networks.convolution(channels, width, stride=2), nn.BatchNorm2d(width), nn.ReLU(inplace=True)
+        )
+        for channels, width in pairwise((3, *SMALL_CONVNET_WIDTHS))
+    ]
+    return nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
 def _backbone(name: str, image_size: int) -> nn.Module:
+    if name == "small-convnet":
+        return small_convnet()
     backbone = networks.timm_model(name, 0, image_size, "encoder")
     for layer in backbone.modules():
         if type(layer) is nn.Conv2d:
@@ -70,10 +60,6 @@ def _backbone(name: str, image_size: int) -> nn.Module:
             if geometry == ((3, 3), (1, 1), (1, 1), 1, "zeros"):
                 layer.__class__ = CentreTapConv2d
     return backbone
-
-
-def output_width(backbone: nn.Module, name: str, image_size: int) -> int:
-    return networks.output_shape(backbone, name, image_size)[0]
 
 
 def last_layer(settings: Settings, width: int) -> nn.Module:

@@ -1,7 +1,8 @@
-"""Probe accuracies and feature metrics, on running, recalibrated and per-batch whitening statistics."""
+"""Probe accuracies and feature metrics, under each of the evaluations that a record keeps."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache, partial
 from statistics import fmean
 from typing import Any
 
@@ -12,12 +13,14 @@ from torch import Tensor, nn
 from experiment_kit import networks
 from experiment_kit.data import Data, Images
 from experiment_kit.errors import Diverged
-from whiten import metrics
+from whiten import SWBN, Whitener, metrics
 
 from .augment import Augment
 from .encoder import Encoder, last_layer
-from .probes import LinearProbes, accuracy, knn_scores
+from .probes import LinearProbes, knn_scores
 from .settings import Settings
+
+FeatureMap = Callable[[Tensor], Tensor]
 
 WHITENESS_BATCHES = 4
 CALIBRATION_IMAGES = 4096  # for the layers of --norm, each of which takes a pass; the last layer has them all
@@ -29,80 +32,87 @@ class Evaluator:
     ) -> None:
         self.fabric, self.encoder, self.augment = fabric, encoder, augment
         self.data, self.settings = data, settings
-        self.curve_statistics = ["running"] + ["batch"] * (settings.whiten != "none")
-        self.curve_probes = self._new_probes(self.curve_statistics)
+        self.curve_evaluations = ["running"] + ["batch"] * (settings.whiten != "none")
+        self.curve_probes = self._new_probes(self.curve_evaluations)
         self.recalibrated: Encoder | None = None  # made at the end, if the encoder has a whitening layer
 
-    def along_the_run(self) -> dict[str, Any]:
+    def for_curve(self) -> dict[str, Any]:
         """As in the paper's code: one linear probe, trained a little further at each evaluation."""
         epochs, limit = self.settings.curve_probe_epochs, self.settings.curve_images
-        return self._evaluate(self.curve_statistics, self.curve_probes, epochs, limit)
+        return self._evaluate(self.curve_evaluations, self.curve_probes, epochs, limit)
 
-    def at_the_end(self) -> dict[str, Any]:
+    def final(self) -> dict[str, Any]:
         """As in the paper's text: a new linear probe on the frozen encoder, with all images."""
-        whitens = self.settings.whiten != "none" or self.settings.norm != "batchnorm"
-        statistics = self.curve_statistics + ["recalibrated"] * whitens
-        return self._evaluate(statistics, self._new_probes(statistics), self.settings.probe_epochs, None)
+        evaluations = self.curve_evaluations + ["whitener"] * (self.data.labelled > 1)
+        probes = self._new_probes(evaluations)
+        return self._evaluate(evaluations, probes, self.settings.probe_epochs, None, recalibrate=True)
 
-    def _new_probes(self, statistics: list[str]) -> LinearProbes:
-        return LinearProbes(len(statistics), self.encoder.width, self.data.classes, self.fabric.device)
+    def _new_probes(self, evaluations: list[str]) -> LinearProbes:
+        return LinearProbes(len(evaluations), self.encoder.width, self.data.classes, self.fabric.device)
 
     @torch.no_grad()
     def _evaluate(
-        self, statistics: list[str], probes: LinearProbes, epochs: int, limit: int | None
+        self,
+        evaluations: list[str],
+        probes: LinearProbes,
+        epochs: int,
+        limit: int | None,
+        recalibrate: bool = False,
     ) -> dict[str, Any]:
         generator = torch.Generator().manual_seed(0)  # all runs are judged on the same batches
         # Shuffled, because whitening a batch of one class would remove what tells it from the others.
         test_order = torch.randperm(len(self.data.test), generator=generator)[:limit]
         train_order = torch.randperm(self.data.labelled, generator=generator)[:limit]
-        with self.encoder.evaluating():
-            if self.data.classes > 1 or "recalibrated" in statistics:
-                train = self._features(self.data.train, train_order, statistics, calibrate=True)
-            test = self._features(self.data.test, test_order, statistics)
+        encoder = networks.for_evaluation(self.encoder)
+        # Without labels, only the last evaluation reads the training images.
+        pooled_train = cache(partial(self._pooled, encoder.backbone, self.data.train, train_order))
+        maps = [self._feature_map(kind, encoder.whitening, pooled_train) for kind in evaluations]
+        test = _stacked(maps, self._pooled(encoder.backbone, self.data.test, test_order))
         results = [self._describe(features) for features in test]
         if self.data.classes > 1:
             train_labels, test_labels = self.data.train.labels[train_order], self.data.test.labels[test_order]
+            train = _stacked(maps, pooled_train())
             probes.fit(train, train_labels, epochs, generator)
             for stack, linear in enumerate(probes.scores(test)):
                 knn = knn_scores(train[stack], train_labels, test[stack], self.data.classes)
                 for name, scores in (("linear", linear), ("knn", knn)):
                     for top in (1, 5):
-                        results[stack][f"{name}_top{top}"] = round(accuracy(scores, test_labels, top), 4)
-        return {"running": results[0], "batch": results[0]} | dict(zip(statistics, results, strict=True))
+                        accuracy = networks.accuracy(scores, test_labels, top)
+                        results[stack][f"{name}_top{top}"] = round(accuracy, 4)
+        if recalibrate and (self.settings.whiten, self.settings.norm) != ("none", "batchnorm"):
+            self.recalibrated = self._recalibrate(encoder, train_order, pooled_train())
+        return {"running": results[0], "batch": results[0]} | dict(zip(evaluations, results, strict=True))
 
-    def _features(
-        self, images: Images, order: Tensor, statistics: list[str], calibrate: bool = False
-    ) -> Tensor:
-        """(statistics, n, width). With `calibrate`, these images also give the recalibrated statistics."""
-        raw = self._pooled(self.encoder.backbone, images, order)
-        stacks = [self.encoder.whitening(raw)]
-        if "batch" in statistics:
-            stacks.append(torch.cat([self.encoder.whiten_by_own_statistics(x) for x in self._split(raw)]))
-        if "recalibrated" in statistics:
-            _require_finite(raw)
-            if calibrate:
-                self.recalibrated = networks.for_evaluation(self.encoder)
-            assert self.recalibrated is not None
-            if self.settings.norm != "batchnorm":
-                if calibrate:
-                    batches = list(self._inputs(images, order[:CALIBRATION_IMAGES]))
-                    self.recalibrated.backbone = networks.recalibrated(self.encoder.backbone, batches)
-                raw = self._pooled(self.recalibrated.backbone, images, order)
-            if calibrate and self.settings.whiten != "none":
-                self._recalibrate_last_layer(self.recalibrated.whitening, raw)
-            stacks.append(self.recalibrated.whitening(raw))
-        return _require_finite(torch.stack(stacks))
+    def _feature_map(self, evaluation: str, layer: nn.Module, train: Callable[[], Tensor]) -> FeatureMap:
+        """From the backbone's pooled output to the features, given the last layer in evaluation mode."""
+        if evaluation == "whitener":
+            return nn.Sequential(layer, Whitener().fit(_require_finite(layer(train()))))
+        if evaluation == "batch":
+            own = networks.for_evaluation(layer).train()
+            if isinstance(own, SWBN):
+                own.alpha = 0.0  # or it would learn from the test images
+            return lambda pooled: torch.cat([own(batch) for batch in self._split(pooled)])
+        return layer
 
-    def _recalibrate_last_layer(self, layer: nn.Module, raw: Tensor) -> None:
-        if self.settings.whiten == "iternorm-published":  # the same function, with the same buffers
-            source = last_layer(replace(self.settings, whiten="iternorm"), self.encoder.width).to(raw.device)
-        else:
-            source = layer
-        layer.load_state_dict(networks.recalibrated(source, self._split(raw)).state_dict())
+    def _recalibrate(self, encoder: Encoder, order: Tensor, pooled: Tensor) -> Encoder:
+        """Give `encoder` the statistics of the training images, whose `pooled` output it has now."""
+        if self.settings.norm != "batchnorm":
+            batches = list(self._inputs(self.data.train, order[:CALIBRATION_IMAGES]))
+            encoder.backbone = networks.recalibrated(encoder.backbone, batches)
+            pooled = self._pooled(encoder.backbone, self.data.train, order)
+        if self.settings.whiten != "none":
+            source = encoder.whitening
+            if self.settings.whiten == "iternorm-published":  # ours is the same function, and has its buffers
+                source = last_layer(replace(self.settings, whiten="iternorm"), encoder.width).to(
+                    pooled.device
+                )
+            state = networks.recalibrated(source, self._split(pooled)).state_dict()
+            encoder.whitening.load_state_dict({name: state[name] for name in encoder.whitening.state_dict()})
+        return encoder
 
     def _pooled(self, backbone: nn.Module, images: Images, order: Tensor) -> Tensor:
         with self.fabric.autocast():
-            return torch.cat([backbone(x) for x in self._inputs(images, order)]).float()
+            return _require_finite(torch.cat([backbone(x) for x in self._inputs(images, order)]).float())
 
     def _inputs(self, images: Images, order: Tensor) -> Iterator[Tensor]:
         # The backbone treats each image on its own here, and a GPU idles on batches of the training size.
@@ -126,6 +136,11 @@ class Evaluator:
             "effective_rank": metrics.effective_rank(factor),
             "whiteness": fmean(metrics.whiteness(batch.cpu()) for batch in batches),
         }
+
+
+def _stacked(maps: list[FeatureMap], pooled: Tensor) -> Tensor:
+    """(evaluations, n, width)"""
+    return _require_finite(torch.stack([to_features(pooled) for to_features in maps]))
 
 
 def _require_finite(features: Tensor) -> Tensor:

@@ -1,22 +1,13 @@
 """The figure that only this experiment has: accuracy against the feature metrics."""
 
-from pathlib import Path
-
 from matplotlib.figure import Figure
 
-from experiment_kit.figures import key, legend, mark, mark_keys, new_figure
+from experiment_kit.figures import colour_of, key, legend, new_figure
 
 from . import paper
-from .results import METRICS, Study
+from .study import METRICS, Study
 
 _MARKERS = dict(zip(paper.METHODS, "sov^DPX", strict=True))
-
-
-def draw(study: Study, folder: Path, prefix: str) -> dict[str, str]:
-    """Save all of the study's figures, and return their file names by kind."""
-    from .tables import Report  # which lists this module's figure among its own
-
-    return Report().draw(study, folder, prefix)
 
 
 def metrics(study: Study) -> Figure | None:
@@ -28,13 +19,12 @@ def metrics(study: Study) -> Figure | None:
     for experiment, variant, runs in study.rows():
         for axes, (name, title) in zip(rows[experiment.encoder], METRICS.items(), strict=True):
             axes.set(title=experiment.encoder, xlabel=title)
-            for statistics in study.statistics(variant):
-                finals = [run["final"][statistics] for run in runs.values() if statistics in run["final"]]
-                x, y = ([final[part] for final in finals] for part in (name, "linear_top1"))
-                axes.plot(x, y, marker=_MARKERS[experiment.method], **mark(study, variant, statistics))
+            finals = [run["final"][study.evaluation] for run in runs.values()]
+            x, y = ([final[part] for final in finals] for part in (name, "linear_top1"))
+            axes.plot(x, y, _MARKERS[experiment.method], color=colour_of(study, variant))
     for axes in grid[:, 0]:
         axes.set_ylabel("Linear top-1 (%)")
     methods = dict.fromkeys(method for _, method in study.experiments)
     keys = [key(paper.METHODS[method], marker=_MARKERS[method]) for method in methods]
-    legend(figure, study, study.variants, mark_keys(study) + (keys if len(keys) > 1 else []))
+    legend(figure, study, study.variants, keys if len(keys) > 1 else [])
     return figure

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from . import capturable
 from .augment import GLOBAL_VIEWS
-from .branches import side_by_side
+from .branches import run_on_streams
 from .encoder import Encoder
 
 Outputs = list[Tensor]
@@ -41,7 +41,7 @@ class Method(nn.Module):
         self.encoder = encoder
 
     def forward(self, views: list[Tensor]) -> Outputs:
-        return side_by_side([partial(self.student, view) for view in views])
+        return run_on_streams([partial(self.student, view) for view in views])
 
     def student(self, view: Tensor) -> Tensor:
         return self.head(self.encoder(view))
@@ -137,7 +137,7 @@ class Distillation(Method):
 
     def forward(self, views: list[Tensor]) -> Outputs:
         targets = [partial(self.target, view) for view in views[:GLOBAL_VIEWS]]
-        return side_by_side([*targets, *[partial(self.student, view) for view in views]])
+        return run_on_streams([*targets, *[partial(self.student, view) for view in views]])
 
     def target(self, view: Tensor) -> Tensor:
         with torch.no_grad():

@@ -6,8 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from experiment_kit.networks import accuracy as accuracy
-
 from .settings import NEIGHBOURS
 
 KNN_TEMPERATURE = 0.1

@@ -9,8 +9,6 @@ from experiment_kit import settings as shared
 from experiment_kit.catalogue import Catalogue, find_images
 from experiment_kit.errors import UserError
 from experiment_kit.settings import COUNT, POSITIVE, Options, RunParser, RunSettings, number
-from experiment_kit.settings import Parser as Parser
-from experiment_kit.settings import flag as flag
 
 METHODS = ("supervised", "byol", "vicreg", "simclr", "barlow", "dino", "swav")
 NORMS = tuple(shared.NORMS)
@@ -65,7 +63,19 @@ class Settings(RunSettings):
 
     @classmethod
     def parse(cls, argv: Sequence[str] | None) -> tuple["Settings", Options]:
-        return parse_run(argv)
+        settings, options = _parser().read(argv)
+        shared.require_even_split(settings.batch_size, settings.devices)
+        if settings.devices > 1 and settings.whiten == "iternorm-published":
+            raise UserError("the published IterNorm cannot synchronise over --devices; use --whiten iternorm")
+        if settings.whiten_group_size and settings.whiten == "iternorm-published":
+            raise UserError(
+                "the published IterNorm is here with one group, as in the paper; use --whiten iternorm"
+            )
+        if settings.devices > 1 and options.graph:
+            raise UserError("--graph captures one device's step; with --devices use --compile")
+        if options.graph and "zca" in (settings.whiten, settings.norm):
+            raise UserError("--graph cannot capture zca, which waits for the device; use zca-newton-schulz")
+        return settings, options
 
     def total_steps(self, steps_per_epoch: int) -> int:
         return self.steps or self.epochs * steps_per_epoch
@@ -89,22 +99,6 @@ class Settings(RunSettings):
         return super()._unused() + ["whiten_group_size"] * (self.whiten == "none")
 
 
-def parse_run(argv: Sequence[str] | None) -> tuple[Settings, Options]:
-    settings, options = _parser().read(argv)
-    shared.require_even_split(settings.batch_size, settings.devices)
-    if settings.devices > 1 and settings.whiten == "iternorm-published":
-        raise UserError("the published IterNorm cannot synchronise over --devices; use --whiten iternorm")
-    if settings.whiten_group_size and settings.whiten == "iternorm-published":
-        raise UserError(
-            "the published IterNorm is here with one group, as in the paper; use --whiten iternorm"
-        )
-    if settings.devices > 1 and options.graph:
-        raise UserError("--graph captures one device's step; with --devices use --compile")
-    if options.graph and "zca" in (settings.whiten, settings.norm):
-        raise UserError("--graph cannot capture zca, which waits for the device; use zca-newton-schulz")
-    return settings, options
-
-
 def _parser() -> RunParser:
     parser = RunParser(
         "Pretrain an encoder with or without whitening, and probe it along the way.", Settings, QUICK
@@ -115,7 +109,7 @@ def _parser() -> RunParser:
     )
 
     add(model, "--method", "how to pretrain")
-    add(model, "--encoder", "any timm model, such as convnextv2_pico", metavar="NAME")
+    add(model, "--encoder", "small-convnet, or any timm model, such as convnextv2_pico", metavar="NAME")
     add(model, "--whiten", "the encoder's last layer")
     add(
         model,

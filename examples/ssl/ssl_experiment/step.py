@@ -7,10 +7,12 @@ import torch
 from lightning.fabric import Fabric
 from torch import Tensor
 
+from experiment_kit.settings import Options
+
 from .augment import GLOBAL_VIEWS, Augment
 from .branches import Branches
 from .methods import Method
-from .settings import Options, Settings
+from .settings import Settings
 
 
 class Step:

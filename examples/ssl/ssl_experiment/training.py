@@ -5,27 +5,20 @@ from typing import Any
 
 from torch import Tensor
 
-from experiment_kit import checkpoints, run
-from experiment_kit.catalogue import Catalogue
+from experiment_kit import checkpoints, networks
 from experiment_kit.records import Record
-from experiment_kit.run import GPU_STEPS_PER_LOOK as GPU_STEPS_PER_LOOK
-from experiment_kit.run import RECORDED_LOSSES as RECORDED_LOSSES
+from experiment_kit.run import Run
 
 from . import methods
 from .augment import NOISE_PER_VIEW, Augment, recipe
-from .checkpoints import ENCODER, ENCODER_VERSION
-from .encoder import Encoder, output_width
+from .encoder import Encoder
 from .evaluation import Evaluator
-from .settings import Options, Settings
+from .settings import Settings
 from .step import CapturedStep, Step
+from .trained import ENCODER, ENCODER_VERSION
 
 
-def train(settings: Settings, options: Options, catalogue: Catalogue | None = None) -> int:
-    """Carry out or resume a run, and return the process's exit code."""
-    return Run.carry_out(settings, options, catalogue or settings.find_data(options))
-
-
-class Run(run.Run):
+class Pretraining(Run):
     MODEL_FILE, HEADLINE = ENCODER, "knn_top1"
 
     settings: Settings
@@ -36,11 +29,13 @@ class Run(run.Run):
         self.augment = Augment(recipe(settings.method, catalogue.image_size))
         encoder = Encoder(settings, catalogue.image_size)
         if (smallest := self.augment.views[-1].size) < catalogue.image_size:
-            output_width(encoder.backbone, settings.encoder, smallest)  # raises if local crops are too small
+            networks.output_shape(encoder.backbone, settings.encoder, smallest)  # raises if it is too small
         context = methods.Context(
             catalogue.classes, distributed=settings.devices > 1, captured=self.options.graph
         )
-        self.model = self.method = self.for_devices(methods.BY_NAME[settings.method](encoder, context))
+        self.model = self.method = self.prepare_for_devices(
+            methods.BY_NAME[settings.method](encoder, context)
+        )
         self.record["features"] = encoder.width
 
     def set_up(self) -> None:
@@ -59,16 +54,16 @@ class Run(run.Run):
     def train_on(self, *batch: Tensor) -> Tensor:
         return self.take_step(*batch)
 
-    def evaluate_along_the_run(self) -> Record:
-        return self.evaluator.along_the_run()
+    def evaluate_for_curve(self) -> Record:
+        return self.evaluator.for_curve()
 
-    def evaluate_at_the_end(self) -> Record:
-        return self.evaluator.at_the_end()
+    def evaluate_final(self) -> Record:
+        return self.evaluator.final()
 
-    def trained(self) -> dict[str, Any]:
-        weights, twin = checkpoints.weights(self.method.encoder), self.evaluator.recalibrated
-        recalibrated = {} if twin is None else checkpoints.changed_weights(twin, weights)
-        return {"format_version": ENCODER_VERSION, "encoder": weights, "recalibrated": recalibrated}
+    def final_weights(self) -> dict[str, Any]:
+        weights, recalibrated = checkpoints.weights(self.method.encoder), self.evaluator.recalibrated
+        changed = {} if recalibrated is None else checkpoints.changed_weights(recalibrated, weights)
+        return {"format_version": ENCODER_VERSION, "encoder": weights, "recalibrated": changed}
 
-    def further_state(self) -> dict[str, Any]:
+    def extra_state(self) -> dict[str, Any]:
         return {"probes": self.evaluator.curve_probes}

@@ -7,16 +7,19 @@ import pytest
 import torch
 import torchvision
 from PIL import Image
-from ssl_experiment import data, folders
-from ssl_experiment.errors import UserError
-from ssl_experiment.settings import parse_run
+from ssl_experiment.settings import Settings
+
+from experiment_kit import data, folders
+from experiment_kit.catalogue import DOWNLOADS
+from experiment_kit.decoding import decode
+from experiment_kit.errors import UserError
 
 from .support import CLASSES, error_line, record_in, train, write_classes
 
 
 def find(source, flags=""):
-    settings, options = parse_run(["--data", str(source), "--out", "unused", *flags.split()])
-    return data.find_data(settings, options), options
+    settings, options = Settings.parse(["--data", str(source), "--out", "unused", *flags.split()])
+    return settings.find_data(options), options
 
 
 def load(source, flags=""):
@@ -44,7 +47,7 @@ def save(path, image, **options):
     ],
 )
 def test_images_of_any_kind_become_rgb_squares(tmp_path, name, image, colour):
-    pixels = folders.decode(save(tmp_path / name, image), 32)
+    pixels = decode(save(tmp_path / name, image), 32)
     assert (pixels.shape, pixels.dtype) == ((32, 32, 3), np.uint8)
     assert np.abs(pixels.astype(int) - colour).max() <= 2  # JPEG's rounding
 
@@ -53,7 +56,7 @@ def test_photos_are_turned_upright(tmp_path):
     image, exif = Image.new("L", (32, 32)), Image.Exif()
     image.paste(255, (0, 0, 16, 32))
     exif[0x0112] = 6  # the left side is the top
-    pixels = folders.decode(save(tmp_path / "photo.jpg", image, exif=exif), 32)
+    pixels = decode(save(tmp_path / "photo.jpg", image, exif=exif), 32)
     assert pixels[:15].min() > 250 and pixels[17:].max() < 5
 
 
@@ -159,7 +162,7 @@ def test_missing_and_empty_folders_are_named_in_one_line(tmp_path, capsys):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("name", data.DOWNLOADS)
+@pytest.mark.parametrize("name", DOWNLOADS)
 def test_a_failed_download_is_named_in_one_line(tmp_path, capsys, monkeypatch, name):
     def fail(self):
         raise urllib.error.URLError("no route")

@@ -1,4 +1,4 @@
-"""One sitting of a run, from start to exit: its machine, its clocks, and the requests to stop it."""
+"""One invocation of train.py, from start to exit: its machine, its clocks, and the requests to stop it."""
 
 import importlib.metadata
 import os
@@ -8,13 +8,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, timezone
-from pathlib import Path
 from typing import Any
 
 import torch
 
 import whiten
 
+from .hardware import device_name
 from .records import CLOCKS
 from .settings import Options
 
@@ -22,7 +22,7 @@ _PACKAGES = ("torch", "torchvision", "timm", "lightly", "lightning", "numpy", "p
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-class Sitting:
+class Invocation:
     def __init__(self, options: Options, device: torch.device) -> None:
         self.options, self.device = options, device
         self.started = time.perf_counter()
@@ -30,14 +30,14 @@ class Sitting:
         self.seconds = dict.fromkeys(CLOCKS, 0.0)
         self.description = {
             "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-            "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(device),
+            "hardware": device_name(device) + ("" if device.type == "cuda" else f" ({device.type.upper()})"),
             "threads": torch.get_num_threads(),
             "cores": os.cpu_count(),
             "compile": options.compile,
             "graph": options.graph,
             "versions": {
                 "python": platform.python_version(),
-                "whiten": getattr(whiten, "__version__", None),
+                "whiten": whiten.__version__,
                 **{name: importlib.metadata.version(name) for name in _PACKAGES},
             },
         }
@@ -80,11 +80,3 @@ class Sitting:
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
-
-
-def _processor(device: torch.device) -> str:
-    name = platform.processor() or platform.machine()
-    if (cpuinfo := Path("/proc/cpuinfo")).is_file():
-        models = (line for line in cpuinfo.read_text().splitlines() if line.startswith("model name"))
-        name = next(models, name).split(":")[-1].strip()
-    return f"{name} ({device.type.upper()})"
