@@ -1,7 +1,5 @@
 """How well the layers whiten, and how exactly. Each study gives one table of the manual."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from collections.abc import Sequence

@@ -5,8 +5,6 @@ this source, so the same command goes on where the last one stopped. Without a G
 stages that need one are skipped, and the others run at tiny sizes.
 """
 
-from __future__ import annotations
-
 import argparse
 import fnmatch
 import math
@@ -76,7 +74,7 @@ def run(
         so_far = statuses(record)
         broken = {name for name in ("build", "check") if so_far.get(name, "passed") != "passed"}
         has_worked = any(name != "build" and status != "skipped" for name, status in so_far.items())
-        needed = max(stage.estimate for stage in phase) if has_worked else 0
+        needed = max(0 if stage.skip else stage.estimate for stage in phase) if has_worked else 0
         if stop.is_set() or "build" in broken:
             return
         if time.monotonic() + needed >= deadline or (broken and phase[0].timed):

@@ -4,8 +4,6 @@ Our layers run beside BatchNorm and the published algorithms: eager, under torch
 graphs. Prints saved memory, the share of the measured ceiling, and each target as met or missed.
 """
 
-from __future__ import annotations
-
 import argparse
 import fnmatch
 import importlib.util

@@ -4,8 +4,6 @@ Prints each step's time over the twin's with a 95% interval, and its peak memory
 each goes on until the interval decides its target or the time is up.
 """
 
-from __future__ import annotations
-
 import argparse
 import copy
 import sys

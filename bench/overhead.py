@@ -4,8 +4,6 @@ Times a SimCLR step with no whitening, with the published IterNorm and with whit
 pooled features, then the two layers alone.
 """
 
-from __future__ import annotations
-
 import argparse
 import copy
 import sys

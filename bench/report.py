@@ -4,8 +4,6 @@ Each section replaces the lines between `<!-- bench:NAME -->` and `<!-- /bench:N
 `SECTIONS`, or the topic of some rows. Of each machine, the newest rows of each case are shown.
 """
 
-from __future__ import annotations
-
 import re
 import sys
 from collections import defaultdict

@@ -9,8 +9,6 @@ has, or misses the accuracy bound against the float64 reference. The CUDA backwa
 No source file is changed.
 """
 
-from __future__ import annotations
-
 import ast
 import copy
 import dataclasses

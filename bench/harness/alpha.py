@@ -1,7 +1,5 @@
 """How `alpha` sets the time that SWBN takes to whiten, and how close it gets."""
 
-from __future__ import annotations
-
 import argparse
 import itertools
 import statistics

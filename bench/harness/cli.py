@@ -1,7 +1,5 @@
 """Options that the commands have in common, and what they print and save while they run."""
 
-from __future__ import annotations
-
 import argparse
 import math
 import os

@@ -1,7 +1,5 @@
 """The encoders of the training step: a ResNet-18 that needs only torch, or any model of timm's."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 

@@ -3,8 +3,6 @@
 A case is named like `inv_sqrt,64x256x256`. Everything is float32.
 """
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable
@@ -22,6 +20,7 @@ from .variants import Passes
 
 COMPONENTS = 64
 MUON_STEPS, MUON_COEFFICIENTS = 5, (3.4445, -4.775, 2.0315)  # the defaults of `torch.optim.Muon`
+MUON_RTOL = 1e-3  # Those steps leave smaller singular values below one half.
 
 
 class Contest(NamedTuple):
@@ -87,7 +86,7 @@ def muon_iteration(a: Tensor) -> Tensor:
 def _orthogonalize(shape: tuple[int, ...], device: torch.device) -> Contest:
     a = torch.randn(shape, device=device)
     U, _, Vh = torch.linalg.svd(a.cpu().double(), full_matrices=False)
-    ours = partial(whiten.functional.orthogonalize, a)
+    ours = partial(whiten.functional.orthogonalize, a, rtol=MUON_RTOL)
     return Contest("Muon", partial(muon_iteration, a), ours, partial(relative_error, exact=U @ Vh))
 
 

@@ -1,7 +1,5 @@
 """The one door to whiten's private modules: no other file of bench/ imports one."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import os

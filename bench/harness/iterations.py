@@ -1,7 +1,5 @@
 """How IterNorm's whiteness, evaluation output and rounding error depend on T."""
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """Runs the launch code of a GPU on CPU tensors and launches nothing, to list what it would launch."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from functools import partial
 from types import ModuleType, SimpleNamespace

@@ -3,8 +3,6 @@
 What today's commands still measure becomes their rows. All the rest is kept too, under the names it had.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

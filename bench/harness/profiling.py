@@ -1,7 +1,5 @@
 """What a function allocates, what it saves for backward, and where its time goes."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import os

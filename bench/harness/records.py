@@ -1,7 +1,5 @@
 """The record that every command writes: its rows, and by which command and on what they were measured."""
 
-from __future__ import annotations
-
 import json
 import platform
 import re

@@ -1,7 +1,5 @@
 """What every command measures: rows of figures, which say how they are to be shown."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import NamedTuple
 

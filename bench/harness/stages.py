@@ -1,7 +1,5 @@
 """Run a command so that its crash or hang costs nothing but its own result."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -1,7 +1,5 @@
 """The stages of the GPU suite, the most valuable first. This must not import whiten, which it builds."""
 
-from __future__ import annotations
-
 import argparse
 import hashlib
 import json

@@ -1,7 +1,5 @@
 """The project's speed and memory targets, and whether a run met them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Time several functions side by side, and say how far the result can be trusted."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import itertools

@@ -1,7 +1,5 @@
 """Training steps, timed side by side, and the memory that each takes."""
 
-from __future__ import annotations
-
 import itertools
 import sys
 from collections.abc import Callable, Mapping
