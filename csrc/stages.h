@@ -9,10 +9,11 @@ enum Stage {
   kSolve = 1 << 2,
   kReadRunning = 1 << 3,
   kApply = 1 << 4,
-  kGradMoments = 1 << 5,
-  kGradAffine = 1 << 7,
-  kGradSolve = 1 << 8,
-  kGradApply = 1 << 9,
+  kGradActivation = 1 << 5,
+  kGradMoments = 1 << 6,
+  kGradAffine = 1 << 8,
+  kGradSolve = 1 << 9,
+  kGradApply = 1 << 10,
 };
 
 // The values of `Fused` in whiten/_backends/fused.py.

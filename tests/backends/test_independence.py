@@ -9,9 +9,10 @@ from cases import assert_same, features, noise, randomised, step
 from other_solvers import in_float64
 
 import whiten
-from whiten._core import reference, sync
+from whiten._core import reference
 from whiten._layers.base import Whitening
 from whiten._solvers.base import Solver
+from whiten._statistics import ranks
 
 PUBLIC = [getattr(whiten, name) for name in whiten.__all__]
 LAYERS = [kind for kind in PUBLIC if inspect.isclass(kind) and issubclass(kind, Whitening)]
@@ -34,7 +35,7 @@ def samples_for(kind, shape):
 def without_the_reference():
     """Its module, and each solver's `define` with the methods that are named as parts of it."""
     own = inspect.getmembers(reference, lambda value: inspect.getmodule(value) is reference)
-    parts = [(reference, name) for name, _ in own] + [(sync, "centre")]
+    parts = [(reference, name) for name, _ in own] + [(ranks, "centre")]
     parts += [(solver, name) for solver in descendants(Solver) for name in vars(solver) if "define" in name]
     with contextlib.ExitStack() as stack:
         for owner, name in parts:

@@ -3,7 +3,17 @@
 import oracle
 import pytest
 import torch
-from cases import assert_rounds_well, assert_same, assert_within, errors, features, noise, randomised, step
+from cases import (
+    assert_rounds_well,
+    assert_same,
+    assert_within,
+    errors,
+    features,
+    noise,
+    randomised,
+    statistics,
+    step,
+)
 
 import whiten
 
@@ -80,7 +90,7 @@ def test_a_bad_batch_shows_but_spares_the_running_statistics(path, shape, poison
     x[7, 3] = poison
     y = layer(x.to(path.device))
     assert not y[:, : shape[1] // 2].isfinite().any()
-    for name, buffer in layer.named_buffers():
+    for name, buffer in statistics(layer).items():
         assert torch.equal(buffer[0], before[name][0])
         assert oracle.error(buffer[1], expected[name][1]) < 1e-5
 
@@ -125,10 +135,14 @@ def test_results_repeat_bit_for_bit(kernel_path):
     assert_same(*(step(make(kernel_path, 48, 2), x, noise(x)) for _ in range(2)))
 
 
-def test_the_function_takes_batch_norms_arguments():
-    layer, x = randomised(whiten.IterNorm(12, 3, T=4, eps=1e-3, momentum=0.3)), features((20, 12))
+@each_solver
+def test_the_function_averages_the_matrices_as_the_published_layer_does(path, shape):
+    layer = make(path, shape[1], T=4, eps=0.3, momentum=0.3)
+    exact, x = oracle.of(layer), features(shape).to(path.device)
     mean, matrix = layer.running_mean.clone(), layer.running_wm.clone()
-    for training in (True, False):
-        y = whiten.functional.iter_norm(x, mean, matrix, layer.weight, layer.bias, training, 0.3, 1e-3, T=4)
-        assert torch.equal(y, layer.train(training)(x))
-        assert torch.equal(matrix, layer.running_wm)
+    arguments, keywords = (x, mean, matrix, layer.weight, layer.bias), {"T": 4, "fused": layer.fused}
+    y = whiten.functional.iter_norm(*arguments, True, 0.3, 0.3, **keywords)
+    assert oracle.error(y, exact.step(x, x)["y"]) < 1e-5
+    assert oracle.error(matrix, exact.matrix) < 1e-5 and oracle.error(mean, exact.mean) < 1e-5
+    expected = (x - mean.flatten()) @ matrix[0].T * layer.weight + layer.bias
+    assert oracle.error(whiten.functional.iter_norm(*arguments, **keywords), expected) < 1e-5

@@ -1,5 +1,7 @@
 """Inputs, and the comparison of one call with the oracle."""
 
+import itertools
+
 import oracle
 import torch
 
@@ -29,20 +31,26 @@ def randomised(layer):
 
 def step(layer, x, dy):
     """Everything that one forward and backward produce, under the oracle's names."""
-    device = next(iter(layer.state_dict().values()), x).device
+    device = next(itertools.chain(layer.parameters(), layer.buffers()), x).device
     x, dy = x.detach().to(device).requires_grad_(), dy.to(device)
     y = layer(x)
     parameters = dict(layer.named_parameters())
     dx, *gradients = torch.autograd.grad(y, [x, *parameters.values()], dy)
     results = {"y": y.detach(), "dx": dx}
     results |= {f"d{name}": gradient for name, gradient in zip(parameters, gradients, strict=True)}
-    return results | {name: buffer.clone() for name, buffer in layer.named_buffers()}
+    return results | statistics(layer)
+
+
+def statistics(layer):
+    """Copies of the buffers that a training call moves. The others are solved from those when needed."""
+    solved = "running_wm", "solved_checksum", "colouring"
+    return {name: buffer.clone() for name, buffer in layer.named_buffers() if name not in solved}
 
 
 def errors(layer, x, dy=None, exact=None):
     """The relative error of each result of one call. Pass `exact` to follow a layer through several."""
     dy = noise(x) if dy is None else dy
-    expected = (exact or oracle.of(layer)).step(x, dy, layer.training or not layer.track_running_stats)
+    expected = (exact or oracle.of(layer)).step(x, dy, layer.training or layer.running_mean is None)
     return {name: oracle.error(value, expected[name]) for name, value in step(layer, x, dy).items()}
 
 
@@ -52,7 +60,7 @@ def assert_rounds_well(layer, x):
     expected = oracle.of(layer).step(x, dy, layer.training)
     for name, value in step(layer, x, dy).items():
         rounding = oracle.error(torch.tensor(expected[name]).to(value.dtype), expected[name])
-        allowed = 1e-5 if value.dtype == torch.float32 else 2 * rounding
+        allowed = 1e-5 if value.dtype.itemsize >= 4 else 2 * rounding
         assert oracle.error(value, expected[name]) <= allowed, name
 
 

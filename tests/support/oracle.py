@@ -43,35 +43,74 @@ class Layer:
         self.beta = (np.zeros(channels) if bias is None else as_float64(bias)).reshape(groups, -1)
         self.mean = np.zeros((groups, self.size))
         self.matrix = np.stack([np.eye(self.size)] * groups)
+        self.cov, self.power = self.matrix.copy(), np.full(groups, float(self.size))
+        self.samples, self.batches = np.zeros(groups), np.zeros(groups)
+        self.activation = None
+
+    def count(self, g, m):
+        self.batches[g] += 1
+        self.share = 1 / self.batches[g] if self.momentum is None else self.momentum
+        if self.momentum == "auto":
+            self.share = max(np.clip(m / (64 * self.size), 0.1, 0.5), 1 / self.batches[g])
+        self.samples[g] = (1 - self.share) * self.samples[g] + m * (self.share > 0)
 
     def blend(self, old, new):
-        return (1 - self.momentum) * old + self.momentum * new
+        return (1 - self.share) * old + self.share * new
+
+    def activated(self, z):
+        """The activation, and its slope."""
+        if self.activation == "silu":
+            sigmoid = 0.5 + 0.5 * np.tanh(z / 2)
+            return z * sigmoid, sigmoid * (1 + z * (1 - sigmoid))
+        return (np.maximum(z, 0), z > 0) if self.activation else (z, 1.0)
 
     def step(self, x, dy, training=True):
         x, dy = (np.moveaxis(as_float64(tensor), self.axis, -1) for tensor in (x, dy))
         X, dY = (array.reshape(-1, self.groups, self.size) for array in (x, dy))
-        Y, dX, dgamma = np.empty(X.shape), np.empty(X.shape), []
+        Y, dX, dgamma, dbeta = np.empty(X.shape), np.empty(X.shape), [], []
         for g in range(self.groups):
-            G = dY[:, g] @ self.gamma[g].T
             if training:
                 shifted = X[:, g] - X[0, g]
                 Xc = shifted - shifted.mean(0)
+                self.count(g, len(Xc))
+                white, backward = self.train(g, Xc)
                 self.mean[g] = self.blend(self.mean[g], X[:, g].mean(0))
-                white, dXc = self.train(g, Xc, G - G.mean(0))
-                dX[:, g] = dXc - dXc.mean(0)
+                self.cov[g] = self.blend(self.cov[g], Xc.T @ Xc / len(Xc))
+                self.power[g] = self.blend(self.power[g], (white**2).sum() / len(Xc))
             else:
                 W = self.evaluation_matrix(g)
-                white, dX[:, g] = (X[:, g] - self.mean[g]) @ W, G @ W.T
-            Y[:, g] = white @ self.gamma[g] + self.beta[g]
-            dgamma.append(white.T @ dY[:, g] if self.dense else (white * dY[:, g]).sum(0))
+                white = (X[:, g] - self.mean[g]) @ W
+            Y[:, g], slope = self.activated(white @ self.gamma[g] + self.beta[g])
+            dZ = dY[:, g] * slope
+            G = dZ @ self.gamma[g].T
+            dXc = backward(G - G.mean(0)) if training else G @ W.T
+            dX[:, g] = dXc - training * dXc.mean(0)
+            dgamma.append(white.T @ dZ if self.dense else (white * dZ).sum(0))
+            dbeta.append(dZ.sum(0))
         y, dx = (np.moveaxis(array.reshape(x.shape), -1, self.axis) for array in (Y, dX))
-        return {"y": y, "dx": dx, "dweight": np.stack(dgamma), "dbias": dY.sum(0), **self.buffers()}
+        return {"y": y, "dx": dx, "dweight": np.stack(dgamma), "dbias": np.stack(dbeta), **self.buffers()}
 
     def evaluation_matrix(self, g):
-        return self.matrix[g].T
+        """With the least ridge that gives training's power, and unseen samples at most 1.4 times it."""
+        if not self.samples[g]:
+            return self.matrix[g].T
+        cov, p = self.cov[g], self.power[g]
+        target = min(1.001 * p, 1.4 * p / (1 + 1.4 * p / self.samples[g]))
+        lam = np.linalg.eigvalsh(cov).clip(0)
+        low, high = 1e-30, 1e4 * (lam.sum() + self.eps)
+        for _ in range(60):
+            ridge = np.sqrt(low * high)
+            low, high = (ridge, high) if lam @ self.gain(lam, ridge) ** 2 > target else (low, ridge)
+        return self.solve(cov, high)
 
     def buffers(self):
-        return {"running_mean": self.mean.copy(), "running_wm": self.matrix.copy()}
+        return {
+            "running_mean": self.mean.copy(),
+            "running_cov": self.cov.copy(),
+            "running_power": self.power.copy(),
+            "running_samples": self.samples.copy(),
+            "num_batches_tracked": self.batches.copy(),
+        }
 
 
 class Spectral(Layer):
@@ -81,25 +120,40 @@ class Spectral(Layer):
         super().__init__(*arguments)
         self.T = T
 
-    def train(self, g, Xc, G):
+    def gain(self, lam, ridge=0.0):
+        if self.T is None:
+            return (lam + self.eps + ridge) ** -0.5
+        tau = (lam + self.eps).sum() + ridge
+        m, p = (lam + self.eps + ridge) / tau, tau**-0.5
+        for _ in range(self.T):
+            m, p = m * (3 - m) ** 2 / 4, p * (3 - m) / 2
+        return p * np.ones_like(lam)
+
+    def solve(self, cov, ridge=0.0):
+        lam, V = np.linalg.eigh(cov)
+        return V * self.gain(lam.clip(0), ridge) @ V.T
+
+    def train(self, g, Xc):
         m, c = Xc.shape
         # From the singular values, which keep the small eigenvalues that the covariance would round away.
         _, singular, Vt = np.linalg.svd(Xc, full_matrices=m < c)
         singular[singular < 1e-14 * singular[0]] = 0
-        lam, V = np.pad(singular**2 / m, (0, c - len(singular))) + self.eps, Vt.T
-        tau = lam.sum()
-        dW = V.T @ (Xc.T @ G + G.T @ Xc) @ V / 2
-        if self.T is None:
-            gain, root = lam**-0.5, np.sqrt(lam)
-            dsigma = -dW / (np.outer(root, root) * np.add.outer(root, root))
-        else:
-            p, slope = newton_schulz_gain(lam / tau, self.T)
-            gain = p / np.sqrt(tau)
-            dtau = -np.diag(dW) @ (np.diag(slope) * lam / tau + p / 2) / tau**1.5
-            dsigma = slope * dW / tau**1.5 + dtau * np.eye(c)
-        W = V * gain @ V.T
-        self.matrix[g] = self.blend(self.matrix[g], W)
-        return Xc @ W, G @ W + 2 / m * Xc @ V @ dsigma @ V.T
+        variances, V = np.pad(singular**2 / m, (0, c - len(singular))), Vt.T
+        W, lam = V * self.gain(variances) @ V.T, variances + self.eps
+        self.matrix[g] = self.blend(self.matrix[g], W)  # as `functional.iter_norm` keeps it
+
+        def backward(G):
+            dW, tau = V.T @ (Xc.T @ G + G.T @ Xc) @ V / 2, lam.sum()
+            if self.T is None:
+                root = np.sqrt(lam)
+                dsigma = -dW / (np.outer(root, root) * np.add.outer(root, root))
+            else:
+                p, slope = newton_schulz_gain(lam / tau, self.T)
+                dtau = -np.diag(dW) @ (np.diag(slope) * lam / tau + p / 2) / tau**1.5
+                dsigma = slope * dW / tau**1.5 + dtau * np.eye(c)
+            return G @ W + 2 / m * Xc @ V @ dsigma @ V.T
+
+        return Xc @ W, backward
 
 
 class Cholesky(Layer):
@@ -109,15 +163,26 @@ class Cholesky(Layer):
         super().__init__(*arguments)
         self.shrinkage = shrinkage
 
-    def train(self, g, Xc, G):
+    def gain(self, lam, ridge):
+        return ((1 - self.shrinkage) * (lam + self.eps + ridge) + self.shrinkage) ** -0.5
+
+    def solve(self, cov, ridge=0.0):
+        on_diagonal = (1 - self.shrinkage) * (self.eps + ridge) + self.shrinkage
+        sigma = (1 - self.shrinkage) * cov + on_diagonal * np.eye(self.size)
+        return np.linalg.inv(np.linalg.cholesky(sigma)).T
+
+    def train(self, g, Xc):
         (m, c), kept = Xc.shape, 1 - self.shrinkage
         ridge = np.sqrt(kept * self.eps + self.shrinkage) * np.eye(c)
         R = np.linalg.qr(np.concatenate([Xc * np.sqrt(kept / m), ridge]), mode="r")
         W = np.linalg.inv(R * np.sign(np.diag(R))[:, None])
-        self.matrix[g] = self.blend(self.matrix[g], W.T)
         Y = Xc @ W
-        overlap = Y.T @ G
-        return Y, (G - kept / m * Y @ (np.triu(overlap) + np.triu(overlap, 1).T)) @ W.T
+
+        def backward(G):
+            overlap = Y.T @ G
+            return (G - kept / m * Y @ (np.triu(overlap) + np.triu(overlap, 1).T)) @ W.T
+
+        return Y, backward
 
 
 class SWBN(Layer):
@@ -126,7 +191,7 @@ class SWBN(Layer):
         self.criterion, self.alpha, self.max_trace = criterion, alpha, max_trace
         self.var = np.ones_like(self.mean)
 
-    def train(self, g, Xc, G):
+    def train(self, g, Xc):
         v = (Xc**2).mean(0)
         self.var[g] = self.blend(self.var[g], v)
         Xs = Xc / np.sqrt(v + self.eps)
@@ -139,8 +204,7 @@ class SWBN(Layer):
         if self.max_trace is not None and np.trace(W) > self.max_trace:
             W *= self.max_trace / np.trace(W)
         self.matrix[g] = W
-        dXs = G @ W.T
-        return Xs @ W, (dXs - Xs * (dXs * Xs).mean(0)) / np.sqrt(v + self.eps)
+        return Xs @ W, lambda G: (G @ W.T - Xs * (G @ W.T * Xs).mean(0)) / np.sqrt(v + self.eps)
 
     def evaluation_matrix(self, g):
         return self.matrix[g].T / np.sqrt(self.var[g] + self.eps)[:, None]
@@ -150,6 +214,7 @@ class SWBN(Layer):
             "running_mean": self.mean.copy(),
             "running_var": self.var.copy(),
             "whitening": self.matrix.copy(),
+            "num_batches_tracked": self.batches.copy(),
         }
 
 
@@ -158,7 +223,10 @@ def of(layer):
     shared = layer.num_features, layer.num_groups, layer.weight, layer.bias, layer.eps, layer.momentum
     if hasattr(layer, "criterion"):
         options = {"criterion": layer.criterion, "alpha": float(layer.alpha), "max_trace": layer.max_trace}
-        return SWBN(*shared, layer.channel_axis, **options)
-    if hasattr(layer, "shrinkage"):
-        return Cholesky(*shared, layer.channel_axis, shrinkage=layer.shrinkage)
-    return Spectral(*shared, layer.channel_axis, T=getattr(layer, "T", None))
+        exact = SWBN(*shared, layer.channel_axis, **options)
+    elif hasattr(layer, "shrinkage"):
+        exact = Cholesky(*shared, layer.channel_axis, shrinkage=layer.shrinkage)
+    else:
+        exact = Spectral(*shared, layer.channel_axis, T=getattr(layer, "T", None))
+    exact.activation = layer.activation
+    return exact

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core import compat
 from .._core.problem import TILE, Recipe
 from .._core.stages import Backend, Refusal
 from . import blas, collectives, cpu, cuda
@@ -53,7 +54,7 @@ def pads(recipe: Recipe, x: Tensor) -> bool:
     return bool(large and recipe.state_dtype(x.dtype) == torch.float32 and _may_take_tiles(x.device))
 
 
-@torch.compiler.assume_constant_result
+@compat.constant_when_compiled
 def _may_take_tiles(device: torch.device) -> bool:
     return mode() != "portable" and gpu.serves(device) and not gpu.obstacle(device)
 

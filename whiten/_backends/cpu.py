@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._core.operands import Needs
-from .._core.problem import Problem, Source
+from .._core.problem import Geometry, Problem, Source
 from .._core.stages import Call, Refusal, Stage, Stages, Step
 from .._solvers.swbn import LONGEST_STEP, RIDGE
 from . import fused
@@ -54,12 +54,14 @@ def declines(problem: Problem, stage: Stage) -> Refusal | None:
         return fused.precision_refusal(problem.recipe)
     if choice().extension is None:
         return Refusal(choice().detail)
+    if problem.recipe.activation or any(problem.buffers[3:]):
+        return Refusal("the CPU kernels lack the running covariance and the activation")
     solver, solves = Fused.of(problem.recipe), stage in (Stage.SOLVE, Stage.GRAD_SOLVE)
     if fused.is_left_to_pytorch(problem.recipe, stage) or (
-        solver is Fused.ELSEWHERE and stage is Stage.GRAD_AFFINE
+        solver is Fused.PYTORCH and stage is Stage.GRAD_AFFINE
     ):
         return fused.NOT_FUSED
-    if problem.samples == 0 and stage is not Stage.SOLVE:
+    if problem.form.samples == 0 and stage is not Stage.SOLVE:
         return fused.NO_SAMPLE
     if problem.sample_side or (solves and solver is Fused.NEWTON_SCHULZ):
         return None
@@ -67,7 +69,7 @@ def declines(problem: Problem, stage: Stage) -> Refusal | None:
     if (
         stage is Stage.MOMENTS
         and 1 < problem.size <= _WIDEST_COVARIANCE
-        and problem.samples >= problem.layout.channels
+        and not problem.form.fewer_than_channels
     ):
         return None
     # A group of one channel would waste all but one column of each tile.
@@ -76,24 +78,29 @@ def declines(problem: Problem, stage: Stage) -> Refusal | None:
 
 def prepare(problem: Problem, stages: Stages, needs: Needs) -> Step:
     extension, instruction_set = choice()
-    recipe, layout, steps = problem.recipe, problem.layout, fused.steps(problem.recipe)
-    layer = extension.prepare(  # the fields of Layer, in csrc/cpu/kernels.h
-        instruction_set,
-        (
-            *(layout.outer, layout.inner, problem.groups, problem.size, problem.side),
-            *(sum(stages), Fused.of(recipe), recipe.source is Source.BATCH, recipe.dense),
-            *(_DTYPES[problem.dtype], *problem.strides, *layout.dense_strides),
-            *(problem.state.offsets.get(name, 0) for name in _SECTIONS),
-            *(LONGEST_STEP, RIDGE, len(steps), *itertools.chain(*steps)),
-        ),
-    )
-    is_large = problem.samples * layout.channels * problem.dtype.itemsize >= _ALWAYS_MAPPED
+    recipe, steps, channels = problem.recipe, fused.steps(problem.recipe), problem.form.channels
     last, matrices = stages[-1], (problem.groups, problem.size, problem.size)
+    made: tuple[Geometry | None, bytes] = None, b""
+
+    def layer_of(call: Call) -> bytes:
+        """The fields of Layer, in csrc/cpu/kernels.h."""
+        nonlocal made
+        if (found := made)[0] is not call.geometry:
+            layout = call.geometry.layout
+            fields = (
+                *(layout.outer, layout.inner, problem.groups, problem.size, call.side),
+                *(sum(stages), Fused.of(recipe), recipe.source is Source.BATCH, recipe.dense),
+                *(_DTYPES[problem.dtype], *call.geometry.strides, *layout.dense_strides),
+                *(call.sections.offsets.get(name, 0) for name in _SECTIONS),
+                *(LONGEST_STEP, RIDGE, len(steps), *itertools.chain(*steps)),
+            )
+            found = made = call.geometry, extension.prepare(instruction_set, fields)
+        return found[1]
 
     def forward(call: Call) -> None:
         if last is Stage.MOMENTS:
             call.cov = call.state.new_empty(matrices)
-        elif last is Stage.APPLY and is_large:
+        elif last is Stage.APPLY and call.x.nbytes >= _ALWAYS_MAPPED:
             _ask_for_huge_pages(extension, call.y)
         tensors = (
             call.x,
@@ -101,17 +108,17 @@ def prepare(problem: Problem, stages: Stages, needs: Needs) -> Step:
             call.state,
             _floats(call.weight),
             _floats(call.bias),
-            *call.buffers,
+            *call.buffers[:3],
             call.cov,
         )
-        extension.forward(layer, torch.get_num_threads(), (*_addresses(tensors), *call.hyper))
+        extension.forward(layer_of(call), torch.get_num_threads(), (*_addresses(tensors), *call.hyper[:4]))
 
     def backward(call: Call) -> None:
         if last is Stage.GRAD_MOMENTS:
-            call.sums = call.state.new_empty(layout.channels * (problem.size + 2))
+            call.sums = call.state.new_empty(channels * (problem.size + 2))
         elif last is Stage.GRAD_SOLVE:
-            call.B = call.state.new_empty(matrices[:2] if recipe.solver.diagonal_B else matrices)
-        elif last is Stage.GRAD_APPLY and is_large:
+            call.B = call.state.new_empty(matrices[:2] if problem.solver.diagonal_B else matrices)
+        elif last is Stage.GRAD_APPLY and call.x.nbytes >= _ALWAYS_MAPPED:
             _ask_for_huge_pages(extension, call.dx)
         affine = (call.dweight, call.dbias) if Stage.GRAD_AFFINE in stages else (None, None)
         results = _floats(affine[0]), _floats(affine[1])
@@ -127,7 +134,7 @@ def prepare(problem: Problem, stages: Stages, needs: Needs) -> Step:
             call.total,
             B,
         )
-        extension.backward(layer, torch.get_num_threads(), (*_addresses(tensors), *call.dy_strides))
+        extension.backward(layer_of(call), torch.get_num_threads(), (*_addresses(tensors), *call.dy_strides))
         for gradient, result in zip(affine, results, strict=True):
             if gradient is not result and gradient is not None and result is not None:
                 gradient.copy_(result)

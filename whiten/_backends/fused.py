@@ -15,7 +15,7 @@ class Fused(enum.IntEnum):
     """As `Solver` in csrc/stages.h."""
 
     RUNNING = 0
-    ELSEWHERE = 1
+    PYTORCH = 1
     NEWTON_SCHULZ = 2
     STANDARDISE = 3
     KL = 4
@@ -29,26 +29,22 @@ class Fused(enum.IntEnum):
             return cls.RUNNING
         if type(solver) is StandardiseAndLearn:
             return cls.FROBENIUS if solver.frobenius else cls.KL
-        return {NewtonSchulz: cls.NEWTON_SCHULZ, Standardise: cls.STANDARDISE}.get(
-            type(solver), cls.ELSEWHERE
-        )
+        return {NewtonSchulz: cls.NEWTON_SCHULZ, Standardise: cls.STANDARDISE}.get(type(solver), cls.PYTORCH)
 
 
 def is_left_to_pytorch(recipe: Recipe, stage: Stage) -> bool:
     """Another solver's own stages, and the one that would take its B for a full matrix."""
-    own = stage in (Stage.SOLVE, Stage.GRAD_SOLVE) or (stage is Stage.GRAD_APPLY and recipe.solver.diagonal_B)
-    return own and Fused.of(recipe) is Fused.ELSEWHERE
+    diagonal_B = recipe.solver is not None and recipe.solver.diagonal_B
+    own = stage in (Stage.SOLVE, Stage.GRAD_SOLVE) or (stage is Stage.GRAD_APPLY and diagonal_B)
+    return own and Fused.of(recipe) is Fused.PYTORCH
 
 
 def steps(recipe: Recipe) -> list[Step]:
     """Newton-Schulz's coefficients, and none for any other solver."""
-    solver = recipe.solver
-    return (
-        list(solver.steps()) if type(solver) is NewtonSchulz and recipe.source is not Source.RUNNING else []
-    )
+    return list(recipe.solver.steps()) if type(recipe.solver) is NewtonSchulz else []
 
 
 def precision_refusal(recipe: Recipe) -> Refusal:
-    """For float64 statistics, which a solver may have asked for itself."""
-    asked = recipe.source is not Source.RUNNING and recipe.solver.dtype.itemsize == 8
+    """For float64 statistics, which a solver, or a caller of the moments alone, may have asked for."""
+    asked = recipe.source is Source.BATCH if recipe.solver is None else recipe.solver.dtype.itemsize == 8
     return Refusal("the kernels do not take float64", is_fallback=not asked)

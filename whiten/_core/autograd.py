@@ -8,7 +8,8 @@ from torch import Tensor
 from . import compat, reference
 from .operands import Buffers, Gradients, Hyperparameters, Needs
 from .plan import Plan
-from .problem import Problem, Source, State
+from .problem import Geometry, Problem, Source
+from .stages import Call, State
 
 
 class Whiten(torch.autograd.Function):
@@ -18,34 +19,35 @@ class Whiten(torch.autograd.Function):
         x: Tensor,
         weight: Tensor | None,
         bias: Tensor | None,
-        rest: tuple[Plan, Buffers, Hyperparameters],
+        rest: tuple[Plan, Geometry, Buffers, Hyperparameters],
     ) -> Tensor:
-        plan, buffers, hyper = rest
-        y, state = plan.forward(x, weight, bias, buffers, hyper)
-        ctx.save_for_backward(x, weight, bias, state)
-        ctx.plan, ctx.eps = plan, hyper.eps
-        return y
+        plan, geometry, buffers, hyper = rest
+        call = plan.forward(geometry, x, weight, bias, buffers, hyper)
+        ctx.save_for_backward(x, weight, bias, call.state)
+        ctx.rest = plan, geometry, hyper.eps
+        return call.y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        plan, needs = ctx.plan, ctx.needs_input_grad[:3]
+        (plan, geometry, eps), needs = ctx.rest, ctx.needs_input_grad[:3]
         if torch.is_grad_enabled() or not compat.has_memory(dy):
-            return *backward_by_reference(plan.problem, dy, ctx.saved_tensors, needs, ctx.eps), None
-        return *plan.backward(dy, *ctx.saved_tensors, needs), None
+            return *backward_by_reference(plan.problem, geometry, dy, ctx.saved_tensors, needs, eps), None
+        return *plan.backward(geometry, dy, *ctx.saved_tensors, needs), None
 
 
 apply = compat.direct_apply(Whiten)  # torch.func never comes this way
 
 
 def backward_by_reference(
-    problem: Problem, dy: Tensor, saved_tensors: tuple[Any, ...], needs: Needs, eps: float
+    problem: Problem, geometry: Geometry, dy: Tensor, saved_tensors: tuple[Any, ...], needs: Needs, eps: float
 ) -> Gradients:
     """For `create_graph=True` and batched gradients: repeats the call, with the buffers that it saw."""
-    recipe, saved = problem.recipe, State(problem, saved_tensors[3].detach())
+    recipe, sections = problem.recipe, problem.state(geometry.samples)
+    saved = State(Call(problem, geometry, sections, dy, None, None, saved_tensors[3].detach()))
     if recipe.source is Source.RUNNING:
         buffers = Buffers(saved["shift"], saved["W"].mT)
     else:
-        solver, matrix = recipe.solver.repeated(saved)
+        solver, matrix = problem.solver.repeated(saved)
         recipe, buffers = recipe._replace(solver=solver), Buffers(matrix=matrix)
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():

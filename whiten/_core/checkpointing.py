@@ -2,27 +2,30 @@
 
 SWBN steps its matrix on every call, so a naive recomputation would whiten with a later one and give wrong
 gradients. Calls that may be repeated are recorded, and a call made during backward looks its original up by
-a sample of its input. Calls outside a checkpoint record nothing.
+a sample of its input. A record lives only as long as whatever could start its recomputation.
 """
 
+import weakref
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._solvers.swbn import Standardise
-from . import compat, route
+from . import compat
 from .operands import Buffers, Hyperparameters
+from .problem import Recipe, Source
 
-_REMEMBERED_CALLS = 64  # for each layer; enough for many crops or micro-batches ahead of their backward
+_REENTRANT_CALLS = 64  # for each layer; enough for many crops or micro-batches ahead of their backward
 _FINGERPRINT_SIZE = 256
 _TOLERANCE = 1e-2  # relative: the layers before this one may not repeat bit for bit
 _REMEDY = "Keep this layer out of the checkpointed function, or use IterNorm, which has no such state."
 
 
-@dataclass
+@dataclass(eq=False)
 class _Call:
     shape: torch.Size
     fingerprint: Tensor
@@ -31,56 +34,73 @@ class _Call:
     repeated_by: tuple[int, int] | None = None
 
 
-_calls = WeakIdKeyDictionary()  # a `whitening` buffer → its recent calls
+@dataclass
+class _History:
+    calls: list[weakref.ref[_Call]] = field(default_factory=list)  # oldest first
+    reentrant: deque[_Call] = field(default_factory=deque)  # which have no graph to keep them alive
+
+    def pending(self) -> list[_Call]:
+        return [call for reference in self.calls if (call := reference()) is not None]
+
+
+_histories = WeakIdKeyDictionary()  # by `whitening` buffer
+
+
+def may_be_repeated() -> bool:
+    """Whether this call may be inside a checkpoint of either kind, or is itself the repetition."""
+    if torch.compiler.is_compiling():
+        return not compat.is_exporting()
+    return compat.backward_number() != -1 or compat.in_function_forward() or compat.has_saved_tensor_hooks()
 
 
 def whiten(
-    request: route.Request,
+    run: Callable[..., Tensor],
+    recipe: Recipe,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
     buffers: Buffers,
     hyper: Hyperparameters,
+    fused: bool,
 ) -> Tensor:
-    """`route.whiten` for a training call of SWBN."""
+    """`run` on the other arguments, for a training call of SWBN that `may_be_repeated`."""
     whitening = buffers.matrix
     assert whitening is not None
     if torch.compiler.is_compiling():
-        if compat.is_exporting():
-            return route.whiten(request, x, weight, bias, buffers, hyper)
         stepped = _read_once(whitening)
-        y = route.whiten(request, x, weight, bias, Buffers(buffers.mean, stepped, buffers.var), hyper)
+        y = run(recipe, x, weight, bias, Buffers._make([buffers.mean, stepped, *buffers[2:]]), hyper, fused)
         whitening.detach().copy_(stepped)
         return y
-
-    if not may_be_repeated() or _is_idle(request, x):
-        return route.whiten(request, x, weight, bias, buffers, hyper)
+    if isinstance(x, Tensor) and x.numel() == 0 and recipe.source is not Source.RANKS:
+        return run(recipe, x, weight, bias, buffers, hyper, fused)
     if compat.backward_number() != -1:
-        request, buffers = (
-            request._replace(solver=Standardise()),
+        recipe, buffers = (
+            recipe._replace(solver=Standardise()),
             buffers._replace(matrix=_recall(x, whitening)),
         )
-        return route.whiten(request, x, weight, bias, buffers, hyper)
+        return run(recipe, x, weight, bias, buffers, hyper, fused)
     position = compat.next_node_number() - compat.in_function_forward()
-    y = route.whiten(request, x, weight, bias, buffers, hyper)
-    pending = (earlier for earlier in _calls.get(whitening, ()) if earlier.repeated_by is None)
-    call = _Call(x.shape, _fingerprint(x), position, whitening.clone())
-    _calls[whitening] = deque([*pending, call], _REMEMBERED_CALLS)
+    y = run(recipe, x, weight, bias, buffers, hyper, fused)
+    _record(_Call(x.shape, _fingerprint(x), position, whitening.clone()), y, whitening)
     return y
 
 
-def may_be_repeated() -> bool:
-    """Whether this call is inside a checkpoint of either kind, or is itself the repetition."""
-    return compat.backward_number() != -1 or compat.in_function_forward() or compat.has_saved_tensor_hooks()
-
-
-def _is_idle(request: route.Request, x: Tensor) -> bool:
-    return isinstance(x, Tensor) and x.numel() == 0 and not request.process_group
+def _record(call: _Call, y: Tensor, whitening: Tensor) -> None:
+    history = _histories.setdefault(whitening, _History())
+    waiting = [earlier for earlier in history.pending() if earlier.repeated_by is None]
+    history.calls = [weakref.ref(each) for each in (*waiting, call)]
+    history.reentrant = deque([each for each in history.reentrant if each in waiting], _REENTRANT_CALLS)
+    if compat.in_function_forward():
+        history.reentrant.append(call)
+    elif (hook := compat.checkpoint_hook()) is not None:  # every tensor that the checkpoint dropped holds it
+        vars(hook).setdefault("whiten_calls", []).append(call)
+    elif y.grad_fn is not None:  # other hooks, which may recompute as well
+        y.grad_fn.metadata["whiten_call"] = call
 
 
 def _recall(x: Tensor, whitening: Tensor) -> Tensor:
     """The matrix with which the call that is now being repeated whitened x."""
-    calls = [call for call in _calls.get(whitening, ()) if call.shape == x.shape]
+    calls = [call for call in _histories.get(whitening, _History()).pending() if call.shape == x.shape]
     if len(calls) > 0:
         fingerprint = _fingerprint(x)
         distances = [(call.fingerprint - fingerprint).abs().sum() for call in calls]
@@ -98,8 +118,8 @@ def _recall(x: Tensor, whitening: Tensor) -> Tensor:
             )
     if not calls:
         raise RuntimeError(
-            f"SWBN is being recomputed during backward, but none of its last {_REMEMBERED_CALLS} pending "
-            f"calls had this input, so the matrix that it used is unknown. {_REMEDY}"
+            "SWBN is being recomputed during backward, but none of its pending calls (if reentrant, the last "
+            f"{_REENTRANT_CALLS}) had this input, so the matrix that it used is unknown. {_REMEDY}"
         )
     calls[0].repeated_by = now
     return calls[0].whitening

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .operands import Buffers, Hyperparameters
+from . import compat
+from .operands import Buffers
+from .problem import Recipe, Source
 
 SMALLEST_FLOAT32_EPS = 1e-30  # a kernel may flush what is much smaller to zero, and 1/eps has to be finite
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -77,15 +79,18 @@ def max_trace(value: Any) -> float:
     return math.inf if value is None else positive("max_trace", value)
 
 
-def hyperparameters(eps: Any, momentum: Any) -> Hyperparameters:
-    return Hyperparameters(positive("eps", eps), share("momentum", momentum))
-
-
-def swbn_hyperparameters(x: Any, eps: Any, momentum: Any, step: Any, trace: Any) -> Hyperparameters:
+def swbn_step(x: Any, step: Any, trace: Any) -> tuple[float | Tensor, float]:
+    """`alpha` and `max_trace`, as `Hyperparameters` has them."""
     if isinstance(step := alpha(step), Tensor):
         floating("input", x)
-        step = step.detach().to(x.device, torch.promote_types(x.dtype, torch.float32))
-    return Hyperparameters(positive("eps", eps), share("momentum", momentum), step, max_trace(trace))
+        step = compat.written_out(step.detach().to(x.device, torch.promote_types(x.dtype, torch.float32)))
+    return step, max_trace(trace)
+
+
+def activation(value: Any) -> str:
+    if value is not None and (type(value) is not str or value not in ("relu", "silu")):
+        raise ValueError(f'activation must be None, "relu" or "silu", got {value!r}')
+    return value or ""
 
 
 def floating(name: str, tensor: Any) -> None:
@@ -95,7 +100,7 @@ def floating(name: str, tensor: Any) -> None:
         raise TypeError(f"{name} must have dtype float32, bfloat16, float16 or float64, got {tensor.dtype}")
 
 
-def activation(x: Any, channel_axis: Any) -> int:
+def input_axis(x: Any, channel_axis: Any) -> int:
     """The channel axis of a valid input, counted from the front."""
     floating("input", x)
     if x.is_nested or x.layout is not torch.strided:
@@ -116,7 +121,21 @@ def groups(num_groups: Any, channels: int) -> int:
     return num_groups
 
 
-def operands(
+def call(recipe: Recipe, x: Any, weight: Any, bias: Any, buffers: Buffers, eps: float) -> Recipe:
+    """The recipe of a valid call, completed from its tensors."""
+    solver, axis = recipe.solver, input_axis(x, recipe.axis)
+    count = groups(recipe.groups, x.shape[axis])
+    swbn = buffers.var is not None or (solver is not None and solver.owns_matrix)
+    _operands(x, axis, count, weight, bias, buffers, "whitening" if swbn else "running_wm")
+    if recipe.source is Source.BATCH:
+        several_samples(x, axis)
+    if solver is not None or swbn:
+        _precision(x, recipe.state_dtype(x.dtype), eps)
+    dense = weight is not None and weight.dim() == 3
+    return Recipe(solver, recipe.source, count, axis, dense, recipe.process_group, recipe.activation)
+
+
+def _operands(
     x: Tensor, axis: int, groups: int, weight: Any, bias: Any, buffers: Buffers, matrix_name: str
 ) -> None:
     """Checks that the parameters and buffers fit the input and share its device."""
@@ -130,11 +149,17 @@ def operands(
         ("running_mean", buffers.mean, vector, (groups, size, 1)),
         (matrix_name, buffers.matrix, matrix, matrix),
         ("running_var", buffers.var, vector, vector),
+        ("running_cov", buffers.cov, matrix, matrix),
+        ("running_power", buffers.power, (groups,), (groups,)),
+        ("running_samples", buffers.samples, (groups,), (groups,)),
+        ("num_batches_tracked", buffers.batches, (groups,), (groups,)),
     ):
         if tensor is None:
             continue
-        if not isinstance(tensor, Tensor) or tensor.dtype not in FLOAT_DTYPES:
+        if name != "num_batches_tracked":
             floating(name, tensor)
+        elif tensor.dtype != torch.int64:
+            raise TypeError(f"{name} must have dtype int64, got {tensor.dtype}")
         # Not `in`, which torch.compile in 2.11 gets wrong for dynamic sizes.
         expected = shape if tensor.dim() == len(shape) else other_shape
         if tensor.shape != expected:
@@ -160,7 +185,7 @@ def several_samples(x: Tensor, axis: int) -> None:
         )
 
 
-def precision(x: Tensor, dtype: torch.dtype, eps: float) -> None:
+def _precision(x: Tensor, dtype: torch.dtype, eps: float) -> None:
     """Checks that statistics of `dtype` can exist on the input's device, and can hold eps."""
     if dtype == torch.float64 and x.is_mps:
         raise ValueError('eigh needs float64, which MPS lacks; use solver="newton_schulz", or IterNorm')

@@ -4,11 +4,13 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _private(path: str, fallback: Callable[..., Any]) -> Any:
@@ -30,6 +32,24 @@ def _losing(feature: str, answer: Any) -> Callable[[], Any]:
     return guess
 
 
+# The compiler. Its own decorators import it, which takes seconds.
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`: it runs while a graph is traced, and is not part of it."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+never_compiled = _private("_disable_dynamo", lambda function: torch.compiler.disable(function))
+
+
+def break_graph(reason: str) -> None:
+    """Says why, to a user who asked for one whole graph."""
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break(msg=reason)
+
+
 # Modes. Where one cannot be seen, it is taken to be on if that costs only time.
 
 _dispatch_modes = _private("_C._len_torch_dispatch_stack", lambda: 1)
@@ -39,7 +59,7 @@ _jit_is_tracing = _private("_C._is_tracing", torch.jit.is_tracing)
 _disable_autocast = _private("_C._DisableAutocast", lambda: None)
 
 
-@torch.compiler.assume_constant_result
+@constant_when_compiled
 def is_exporting() -> bool:
     """Run for real while tracing: a traced `is_exporting()` is True under torch.compile too in torch 2.11."""
     return torch.compiler.is_exporting()
@@ -72,7 +92,7 @@ _CHECKPOINTING = "SWBN under activation checkpointing"
 backward_number = _private("_C._current_graph_task_id", _losing(_CHECKPOINTING, -1))  # -1 outside one
 next_node_number = _private("autograd._get_sequence_nr", lambda: 0)
 _running_node = _private("_C._current_autograd_node", lambda: None)
-_saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", lambda _: True)
+_saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", lambda _: (None, None))
 _forward_mode_enabled = _private("_C._is_fwd_grad_enabled", torch.is_grad_enabled)
 
 
@@ -82,6 +102,12 @@ def running_node_number() -> int:
 
 def has_saved_tensor_hooks() -> bool:
     return _saved_tensor_hooks(True) is not None
+
+
+def checkpoint_hook() -> Any:
+    """The function that unpacks saved tensors, if it is that of a checkpoint which is not reentrant."""
+    hook = (_saved_tensor_hooks(True) or (None, None))[1]
+    return hook if getattr(hook, "__module__", "") == "torch.utils.checkpoint" else None
 
 
 def in_function_forward() -> bool:
@@ -105,19 +131,14 @@ def has_memory(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and _has_storage(tensor)
 
 
-_TensorGuards = _private("_C._dynamo.guards.TensorGuards", lambda *tensors, **dynamic: None)
+_is_unwritten_zero = _private("_is_zerotensor", lambda tensor: tensor.numel() and not tensor.data_ptr())
 
 
-def tensor_guard(*tensors: Tensor) -> Callable[..., bool]:
-    """A test that as many tensors have these ones' types, dtypes, devices, shapes, strides and lazy flags.
-
-    It is torch.compile's own, and takes a tenth of the time of reading those from Python. It may also refuse
-    equal tensors, as it does when autocast or `requires_grad` has changed.
-    """
-    try:
-        return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    except (AttributeError, TypeError):
-        return lambda *others: False
+def written_out(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy if its memory does not hold its values: a negation or zeros can be left lazy."""
+    if is_traced():
+        return tensor.resolve_neg()
+    return torch.empty_like(tensor).copy_(tensor) if tensor.is_neg() or _is_unwritten_zero(tensor) else tensor
 
 
 def _default_group(name: str) -> Any:

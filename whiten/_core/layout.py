@@ -12,8 +12,8 @@ Strides = tuple[int, int, int]
 
 
 def alignment(value: int) -> int:
-    """All that a kernel is compiled to know of a size or a stride: that it is 1, or its powers of two."""
-    return 0 if value == 1 else math.gcd(value, 16)
+    """The least size or stride that a kernel is compiled for alike: it knows a 1, and factors of 2 to 16."""
+    return min(value, 3) if value % 2 else math.gcd(value, 16)
 
 
 class Layout(NamedTuple):

@@ -3,7 +3,10 @@
 import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+MOST_MOMENTUM = 0.5  # that a batch earns by its size
 
 
 class Hyperparameters(NamedTuple):
@@ -13,14 +16,25 @@ class Hyperparameters(NamedTuple):
     momentum: float
     alpha: float | Tensor = 0.0
     max_trace: float = math.inf
+    per_sample: float = 0.0  # the momentum that each sample of a batch earns
+    warmup: float = 0.0  # 1 gives the n-th batch a share of at least 1/n
+
+    def share(self, samples: Tensor, batches: Tensor | None) -> Tensor:
+        """The weight in the running statistics of a batch of `samples`, after `batches` earlier ones."""
+        share = (samples * self.per_sample).clamp_max(MOST_MOMENTUM).clamp_min(self.momentum)
+        return share if batches is None else torch.maximum(share, self.warmup / (batches.to(share.dtype) + 1))
 
 
 class Buffers(NamedTuple):
-    """A layer's statistics. Evaluation reads them; training updates those that are present, in place."""
+    """A layer's statistics. Evaluation reads the first three; training updates those that are present."""
 
     mean: Tensor | None = None  # C values
     matrix: Tensor | None = None  # (G, c, c), to act on a column: `running_wm`, or SWBN's `whitening`
     var: Tensor | None = None  # (C,): standardises the input of the matrix
+    cov: Tensor | None = None  # (G, c, c)
+    power: Tensor | None = None  # (G,): ‖Xc W‖²/m
+    samples: Tensor | None = None  # (G,): how many `cov` rests on, each discounted as its batch has been
+    batches: Tensor | None = None  # (G,), int64
 
 
 Needs = tuple[bool, bool, bool]  # which of the gradients of x, weight and bias are wanted

@@ -12,15 +12,45 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils.flop_counter import register_flop_formula
 
-from . import plan
+from .. import _backends
+from .._solvers.base import Solver
+from .._statistics import activity
+from . import compat, plan
 from .autograd import backward_by_reference
 from .operands import Buffers, Hyperparameters
-from .problem import Problem, Recipe, Source
+from .problem import Form, Geometry, Problem, Recipe, Source, geometry_of
 
 _INPUTS = "Tensor x, Tensor? weight, Tensor? bias"
+_BUFFERS = ", ".join(f"Tensor? {name}" for name in Buffers._fields)
+_NUMBERS = "float eps, float momentum, Tensor? alpha, float max_trace, float per_sample, float warmup"
+_COUNT = len(Buffers._fields)
+
+
+def describe(
+    recipe: Recipe,
+    form: Form,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    present: tuple[bool, ...],
+    tensor_alpha: bool = False,
+    padded: bool | None = None,
+) -> Problem:
+    """`present` says which buffers the call has. A matrix that is only averaged into is no back end's."""
+    reads_matrix = recipe.solver is None or recipe.solver.owns_matrix
+    return Problem(
+        recipe,
+        form,
+        x.device,
+        x.dtype,
+        weight=None if weight is None else weight.dtype,
+        bias=None if bias is None else bias.dtype,
+        buffers=(present[0], present[1] and reads_matrix, *present[2:]),
+        tensor_alpha=tensor_alpha,
+        padded=_backends.pads(recipe, x) if padded is None else padded,
+    )
 
 
 class _Choices(NamedTuple):
@@ -30,41 +60,65 @@ class _Choices(NamedTuple):
     padded: bool
     buffers: tuple[bool, ...]  # which are present
 
-    def problem(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Problem:
-        return plan.describe(
-            self.recipe, x, weight, bias, self.buffers, self.recipe.solver.learns, self.padded
-        )
+    def plan(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[plan.Plan, Geometry]:
+        recipe = self.recipe
+        geometry = geometry_of(x.shape, x.stride(), recipe.axis, recipe.groups)
+        dtypes = [None if tensor is None else tensor.dtype for tensor in (x, weight, bias)]
+        signature = self, geometry.form, x.device, _backends.switches(), *dtypes
+        if (found := plan.recall(signature)) is None:
+            problem = describe(
+                recipe, geometry.form, x, weight, bias, self.buffers, _learns(recipe), self.padded
+            )
+            found = plan.remember(signature, problem)
+        return found, geometry
 
 
-def _changes(recipe: Recipe, present: tuple[bool, ...]) -> tuple[bool, bool, bool]:
+def _learns(recipe: Recipe) -> bool:
+    return recipe.solver is not None and recipe.solver.learns
+
+
+def _changes(recipe: Recipe, present: tuple[bool, ...]) -> list[bool]:
     """Which buffers the forward changes."""
-    solver, (mean, matrix, var) = recipe.solver, present
-    trains = recipe.source is not Source.RUNNING
-    return trains and mean, trains and matrix and solver.learns == solver.owns_matrix, trains and var
+    if recipe.solver is None:
+        return [False] * _COUNT
+    return [present[0], present[1] and recipe.solver.learns == recipe.solver.owns_matrix, *present[2:]]
 
 
 def _literal(value: Any) -> Any:
     """With `dynamic=True`, the compiler makes symbols of numbers. This pins them."""
     if isinstance(value, tuple):
         return tuple([_literal(part) for part in value])
-    return value if isinstance(value, str) else guard_scalar(value)
+    if isinstance(value, str) or not torch.compiler.is_compiling():
+        return value
+    from torch.fx.experimental.symbolic_shapes import guard_scalar  # which imports sympy
+
+    return guard_scalar(value)
 
 
-@torch.compiler.assume_constant_result
-def _encode(kind: type, *fields: Any) -> str:
-    return repr((kind.__module__, kind.__name__, *fields))
+@compat.constant_when_compiled
+def _text(kind: type, fields: tuple[Any, ...]) -> str:
+    return repr((kind.__module__, kind.__name__, fields))
+
+
+def encode(solver: Solver) -> str:
+    """The solver as an operator's argument."""
+    return _text(type(solver), _literal(tuple([getattr(solver, f.name) for f in dataclasses.fields(solver)])))
 
 
 @functools.cache
-def _decode(text: str) -> _Choices:
-    module, name, fields, source, *rest, padded, buffers = ast.literal_eval(text)
-    solver = getattr(importlib.import_module(module), name)(*fields)
-    return _Choices(Recipe(solver, Source[source], *rest), padded, buffers)
+def decode(text: str) -> Solver:
+    module, name, fields = ast.literal_eval(text)
+    return getattr(importlib.import_module(module), name)(*fields)
+
+
+@functools.cache
+def _choices(text: str) -> _Choices:
+    solver, source, *rest, padded, buffers = ast.literal_eval(text)[2]
+    return _Choices(Recipe(decode(solver) if solver else None, Source[source], *rest), padded, buffers)
 
 
 def whiten(
     recipe: Recipe,
-    padded: bool,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -72,16 +126,18 @@ def whiten(
     hyper: Hyperparameters,
 ) -> tuple[Tensor, Buffers]:
     """The output, and the new value of each buffer that this call changes."""
-    solver, present = recipe.solver, tuple([buffer is not None for buffer in buffers])
-    fields = tuple([getattr(solver, field.name) for field in dataclasses.fields(solver)])
-    text = _encode(type(solver), *_literal((fields, recipe.source.name, *recipe[2:], padded, present)))
+    present = tuple([buffer is not None for buffer in buffers])
+    solver = "" if recipe.solver is None else encode(recipe.solver)
+    choices = solver, recipe.source.name, *recipe[2:], _backends.pads(recipe, x), present
     alpha = None
-    if solver.learns:  # as a tensor, so that a schedule causes no recompilation
+    if _learns(recipe):  # as a tensor, so that a schedule causes no recompilation
         alpha = x.new_ones((), dtype=recipe.state_dtype(x.dtype)) * hyper.alpha
-    numbers = hyper.eps, hyper.momentum, hyper.max_trace
-    y, _, *new = torch.ops.whiten.forward(x, weight, bias, *buffers, alpha, *numbers, text)
+    numbers = *hyper[:2], alpha, *hyper[3:]
+    y, _, *new = torch.ops.whiten.forward(
+        x, weight, bias, *buffers, *numbers, _text(Recipe, _literal(choices))
+    )
     changes = _changes(recipe, present)
-    return y, Buffers(*[value if changed else None for value, changed in zip(new, changes, strict=True)])
+    return y, Buffers._make([value if changed else None for value, changed in zip(new, changes, strict=True)])
 
 
 def _copies(x: Tensor, buffers: Any, choices: _Choices) -> list[Tensor]:
@@ -92,32 +148,28 @@ def _copies(x: Tensor, buffers: Any, choices: _Choices) -> list[Tensor]:
 @torch.library.custom_op(
     "whiten::forward",
     mutates_args=(),
-    schema=f"({_INPUTS}, Tensor? mean, Tensor? matrix, Tensor? var, Tensor? alpha, float eps, "
-    "float momentum, float max_trace, str choices) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    schema=f"({_INPUTS}, {_BUFFERS}, {_NUMBERS}, str choices) -> ({', '.join(['Tensor'] * (2 + _COUNT))})",
 )
 def _forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
-    *old, alpha, eps, momentum, max_trace, text = arguments
-    choices = _decode(text)
+    old, hyper, choices = arguments[:_COUNT], Hyperparameters(*arguments[_COUNT:-1]), _choices(arguments[-1])
     new = _copies(x, old, choices)
-    buffers = Buffers(
-        *[
-            n if changed else o
-            for n, o, changed in zip(new, old, _changes(choices.recipe, choices.buffers), strict=True)
-        ]
-    )
-    hyper = Hyperparameters(eps, momentum, 0.0 if alpha is None else alpha, max_trace)
-    found = plan.find(choices.problem(x, weight, bias))
-    return *found.forward(x, weight, bias, buffers, hyper, zeroed=True), *new
+    buffers = Buffers._make(copy if copy.numel() else given for copy, given in zip(new, old, strict=True))
+    if buffers.cov is not None:
+        activity.note_training(buffers.cov)
+    found, geometry = choices.plan(x, weight, bias)
+    hyper = hyper._replace(alpha=0.0) if hyper.alpha is None else hyper
+    call = found.forward(geometry, x, weight, bias, buffers, hyper, zeroed=True)
+    return call.y, call.state, *new
 
 
 @_forward.register_fake
 def _(x: Tensor, weight: Tensor | None, bias: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
-    choices = _decode(arguments[-1])
+    choices = _choices(arguments[-1])
     recipe, channels = choices.recipe, int(x.shape[choices.recipe.axis])
     size = channels // recipe.groups
     sections = recipe.state(size, recipe.side(x.numel() // channels, size), choices.padded)
     state = x.new_empty(sections.size, dtype=recipe.state_dtype(x.dtype))
-    return torch.empty_like(x), state, *_copies(x, arguments[:3], choices)
+    return torch.empty_like(x), state, *_copies(x, arguments[:_COUNT], choices)
 
 
 @torch.library.custom_op(
@@ -127,8 +179,8 @@ def _(x: Tensor, weight: Tensor | None, bias: Tensor | None, *arguments: Any) ->
 )
 def _backward(dy: Tensor, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     weight, bias, state, needs, text = arguments
-    found = plan.find(_decode(text).problem(x, weight, bias))
-    gradients = found.backward(dy, x, weight, bias, state, tuple(needs))
+    found, geometry = _choices(text).plan(x, weight, bias)
+    gradients = found.backward(geometry, dy, x, weight, bias, state, tuple(needs))
     return tuple(x.new_empty(0) if gradient is None else gradient for gradient in gradients)
 
 
@@ -142,8 +194,8 @@ def _(dy: Tensor, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, weight, bias, *_, ctx.eps, _, _, ctx.choices = inputs
-    ctx.save_for_backward(x, weight, bias, output[1])
+    ctx.eps, ctx.choices = inputs[3 + _COUNT], inputs[-1]
+    ctx.save_for_backward(*inputs[:3], output[1])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
@@ -155,8 +207,8 @@ def _differentiate(ctx: Any, dy: Tensor | None, *_: Any) -> tuple[Tensor | None,
         return None, None, None, *rest
     saved = ctx.saved_tensors
     if torch.is_grad_enabled():
-        problem = _decode(ctx.choices).problem(*saved[:3])
-        return *backward_by_reference(problem, dy, saved, needs, ctx.eps), *rest
+        found, geometry = _choices(ctx.choices).plan(*saved[:3])
+        return *backward_by_reference(found.problem, geometry, dy, saved, needs, ctx.eps), *rest
     gradients = torch.ops.whiten.backward(dy, *saved, needs, ctx.choices)
     return *(gradient if needed else None for gradient, needed in zip(gradients, needs, strict=True)), *rest
 
@@ -173,15 +225,16 @@ def _operations(shape: torch.Size, recipe: Recipe, passes: int, solver_products:
 
 @register_flop_formula(torch.ops.whiten.forward)
 def _(shape: torch.Size, *arguments: Any, out_shape: Any) -> int:
-    recipe = _decode(arguments[-1]).recipe
-    if recipe.source is Source.RUNNING:
+    recipe = _choices(arguments[-1]).recipe
+    if recipe.solver is None:
         return _operations(shape, recipe, 1, 0)
     return _operations(shape, recipe, 2, recipe.solver.products()[0])
 
 
 @register_flop_formula(torch.ops.whiten.backward)
 def _(shape: torch.Size, *arguments: Any, out_shape: Any) -> int:
-    (dx, dweight, dbias), recipe = arguments[-2], _decode(arguments[-1]).recipe
-    if recipe.source is Source.RUNNING or not dx:
-        return _operations(shape, recipe, dx + (dweight or dbias), 0)
-    return _operations(shape, recipe, 2 if recipe.solver.diagonal_B else 3, recipe.solver.products()[1])
+    (dx, dweight, dbias), recipe = arguments[-2], _choices(arguments[-1]).recipe
+    recomputed = bool(recipe.activation)
+    if recipe.solver is None or not dx:
+        return _operations(shape, recipe, recomputed + dx + (dweight or dbias), 0)
+    return _operations(shape, recipe, recomputed + 3 - recipe.solver.diagonal_B, recipe.solver.products()[1])

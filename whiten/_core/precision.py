@@ -12,7 +12,7 @@ from torch import Tensor
 from . import compat
 
 
-@torch.compiler.assume_constant_result
+@compat.constant_when_compiled
 def products_are_rounded(device: torch.device) -> bool:
     """Whether the user has let float32 matrix products run in TF32 or bfloat16."""
     backends: Any = torch.backends

@@ -1,11 +1,11 @@
 """The specification: a layer in a few lines of stable PyTorch around its solver's definition."""
 
-import functools
-
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from . import sync
+from .._solvers.base import Solver
+from .._statistics import ranks
 from .operands import Buffers, Hyperparameters
 from .precision import working_dtype
 from .problem import Recipe, Source
@@ -25,14 +25,14 @@ def whiten(
     X = channels_last.flatten(0, -2).unflatten(1, (groups, size)).transpose(0, 1)  # (G, m, c)
     X = X.to(working_dtype(x, recipe.state_dtype(x.dtype)))
 
-    if recipe.source is Source.RUNNING:
+    if recipe.solver is None:
         assert buffers.mean is not None
         Xc = X - buffers.mean.reshape(groups, 1, size).to(X.dtype)
         # A copy, since a later training step changes the buffer that autograd would have saved.
         W, updated = running_matrix(buffers, hyper.eps).to(X.dtype, copy=True), Buffers()
     else:
-        Xc, mean, cov = sync.centre(X, recipe.process_group) if recipe.source is Source.RANKS else _centre(X)
-        W, updated = _solve(recipe, mean, cov, buffers, hyper)
+        Xc, *moments = ranks.centre(X, recipe.process_group) if recipe.source is Source.RANKS else _centre(X)
+        W, updated = _solve(recipe.solver, moments, buffers, hyper)
         if X.shape[1] == 0:  # W is NaN if no rank has a sample, and the weight's gradient would be too
             W = W.nan_to_num()
 
@@ -41,6 +41,8 @@ def whiten(
     Y = Xc @ W
     if bias is not None:
         Y = Y + bias.to(Y.dtype).reshape(groups, 1, size)
+    if recipe.activation:
+        Y = F.relu(Y) if recipe.activation == "relu" else F.silu(Y)
     y = Y.transpose(0, 1).reshape(channels_last.shape).movedim(-1, recipe.axis)
     # In the dtype and memory format of x, and not a view, so that an in-place operation may follow.
     return torch.empty_like(x).copy_(y), updated
@@ -55,35 +57,51 @@ def running_matrix(buffers: Buffers, eps: float) -> Tensor:
     return (var.to(torch.promote_types(var.dtype, torch.float32)) + eps).rsqrt() * buffers.matrix.mT
 
 
-def _centre(X: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Xc, the mean (G, 1, c) and the covariance."""
+def _centre(X: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Xc, the sample count, the mean (G, 1, c) and the covariance."""
     shift = X.detach().mean(1, keepdim=True)  # rounded; what it misses of a large mean is delta
     shifted = X - shift
     delta = shifted.mean(1, keepdim=True)
     Xc = shifted - delta
-    return Xc, shift + delta, Xc.mT @ Xc / X.shape[1]
+    return Xc, X.new_ones(1) * X.shape[1], shift + delta, Xc.mT @ Xc / X.shape[1]
 
 
 def _solve(
-    recipe: Recipe, mean: Tensor, cov: Tensor, buffers: Buffers, hyper: Hyperparameters
+    solver: Solver, moments: list[Tensor], buffers: Buffers, hyper: Hyperparameters
 ) -> tuple[Tensor, Buffers]:
-    solver, matrix = recipe.solver, buffers.matrix
-    v = cov.diagonal(dim1=1, dim2=2).unsqueeze(1)
-    finite = v.sum(2, keepdim=True).isfinite()
-    blend = functools.partial(_blend, finite=finite, momentum=hyper.momentum)
+    (count, mean, cov), matrix = moments, buffers.matrix
+    v = cov.diagonal(dim1=1, dim2=2)
+    finite = v.sum(1).isfinite()
+    share = torch.where(finite, hyper.share(count, buffers.batches), 0)
     if solver.owns_matrix:
         assert matrix is not None
         W, learnt = solver.define(cov, matrix.to(cov.dtype, copy=True), hyper)
-        matrix = None if learnt is None else torch.where(finite, learnt.to(matrix.dtype), matrix)
+        matrix = None if learnt is None else _blend(matrix, learnt, finite.to(cov.dtype))
     else:
         W = solver.define(cov, None, hyper).W
-        matrix = blend(matrix, W.mT)
-    return W, Buffers(blend(buffers.mean, mean), matrix, blend(buffers.var, v))
+        matrix = _blend(matrix, W.mT, share)
+
+    power = samples = None
+    if buffers.power is not None and buffers.samples is not None:
+        most = (count - 1).clamp_max(cov.shape[-1])
+        power = _blend(buffers.power, torch.minimum((cov @ W * W).sum((1, 2)).clamp_min(0), most), share)
+        samples = torch.where(share > 0, (1 - share) * buffers.samples + count, buffers.samples)
+    batches = None if buffers.batches is None else buffers.batches + finite
+    return W, Buffers(
+        _blend(buffers.mean, mean, share),
+        matrix,
+        _blend(buffers.var, v, share),
+        _blend(buffers.cov, cov, share),
+        power,
+        samples,
+        batches,
+    )
 
 
-def _blend(buffer: Tensor | None, value: Tensor, finite: Tensor, momentum: float) -> Tensor | None:
+def _blend(buffer: Tensor | None, value: Tensor, share: Tensor) -> Tensor | None:
+    """Each group takes its own `share` (G,) of `value`, which may be NaN where that is zero."""
     if buffer is None:
         return None
-    old = buffer.reshape(value.shape)
-    new = (1 - momentum) * old + momentum * value.detach()
-    return torch.where(finite, new.to(old.dtype), old).reshape(buffer.shape)
+    old, share = buffer.reshape(share.shape[0], -1), share.unsqueeze(1)
+    new = (1 - share) * old + share * value.detach().reshape(old.shape)
+    return torch.where(share > 0, new.to(old.dtype), old).reshape(buffer.shape)

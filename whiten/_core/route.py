@@ -1,152 +1,103 @@
-"""Checks a call, and sends it the way that suits the mode PyTorch is in."""
+"""The one way in, for layers and functions: checks a call, and sends it the way that suits PyTorch's mode."""
 
 import operator
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _backends
-from .._solvers.base import Solver
-from . import autograd, checks, compat, operators, plan, reference
-from .layout import Layout
+from .._statistics import activity, per_sample
+from . import autograd, checkpointing, checks, compat, operators, plan, reference
 from .operands import Buffers, Hyperparameters
-from .problem import Recipe, Source, family
-
-
-class Request(NamedTuple):
-    """A caller's choices, as they were given."""
-
-    solver: Solver
-    training: bool
-    num_groups: int | None  # None takes that of the matrix
-    channel_axis: int
-    fused: bool
-    process_group: str = ""  # by name; empty is no synchronisation
-
-
-def known_plan(
-    request: Request,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    buffers: Buffers,
-    hyper: Hyperparameters,
-) -> plan.Plan | None:
-    """The plan of an earlier eager call that was like this one, but perhaps for its sample count."""
-    if not (request.fused and compat.is_plain_eager()):
-        return None
-    try:
-        token = plan.plans.get(_signature(request, x, (weight, bias, *buffers), hyper))
-        exact = token, x.shape, x.stride()
-        return token and (plan.plans.get(exact) or _resized_plan(*exact, request.channel_axis))
-    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
-        return None  # not a plain tensor or number, as the checks will say
+from .problem import Form, Recipe, Source, geometry_of
 
 
 def whiten(
-    request: Request,
+    recipe: Recipe,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
     buffers: Buffers,
     hyper: Hyperparameters,
+    fused: bool = True,
 ) -> Tensor:
-    if known := known_plan(request, x, weight, bias, buffers, hyper):
-        return autograd.apply(x, weight, bias, (known, buffers, hyper))
+    """`recipe.axis` may count from the back, and `recipe.dense` is taken from `weight`."""
+    if recipe.source is Source.SAMPLE:
+        return per_sample.whiten(_whiten, recipe, x, weight, bias, buffers, hyper, fused)
+    if recipe.solver is not None and recipe.solver.learns and checkpointing.may_be_repeated():
+        return checkpointing.whiten(_whiten, recipe, x, weight, bias, buffers, hyper, fused)
+    if buffers.cov is not None and not torch.compiler.is_compiling():
+        activity.note_training(buffers.cov)
+    return _whiten(recipe, x, weight, bias, buffers, hyper, fused)
 
-    recipe = _recipe(request, x, weight, bias, buffers, hyper)
+
+def _whiten(
+    recipe: Recipe,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    buffers: Buffers,
+    hyper: Hyperparameters,
+    fused: bool,
+) -> Tensor:
+    given, signature = (x, weight, bias, *buffers), None
+    if fused and compat.is_plain_eager():
+        try:
+            geometry = geometry_of(x.shape, x.stride(), recipe.axis, recipe.groups)
+            signature = _signature(recipe, geometry.form, given, hyper)
+            known = plan.recall(signature)
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+            known = None  # not a plain tensor or number, as the checks will say
+        if known is not None:
+            return autograd.apply(x, weight, bias, (known, geometry, buffers, hyper))
+
+    recipe = checks.call(recipe, x, weight, bias, buffers, hyper.eps)
     if x.numel() == 0 and recipe.source is not Source.RANKS:  # a rank must join the collective all the same
         # No sample gives a zero gradient to the parameters, as in BatchNorm.
         return x + sum(p.sum().to(x.dtype) for p in (weight, bias) if p is not None)
-    given = x, weight, bias, *buffers
-    if not request.fused or _needs_plain_operations(given):
+    if not fused or _needs_plain_operations(given):
         y, updated = reference.whiten(recipe, x, weight, bias, buffers, hyper)
         _store(buffers, updated)
         return y
 
     # The back ends address their operands as plain memory. Anything else goes through a copy.
-    x = x.resolve_neg()
-    weight, bias = (None if tensor is None else tensor.contiguous() for tensor in (weight, bias))
     dtype = torch.promote_types(x.dtype, torch.float32)
-    plain = Buffers(*[None if buffer is None else buffer.to(dtype).contiguous() for buffer in buffers])
-    padded = _backends.pads(recipe, x)
-    if compat.is_traced() or not all(map(operator.is_, plain, buffers)):
-        y, updated = operators.whiten(recipe, padded, x, weight, bias, plain, hyper)
+    x, weight, bias = compat.written_out(x), _plain(weight), _plain(bias)
+    plain = Buffers._make([*[_plain(buffer, dtype) for buffer in buffers[:-1]], _plain(buffers.batches)])
+    if signature is None or not all(map(operator.is_, plain, buffers)):
+        y, updated = operators.whiten(recipe, x, weight, bias, plain, hyper)
         _store(buffers, updated)
         return y
+    if not all(map(operator.is_, given, (x, weight, bias))):
+        return _whiten(recipe, x, weight, bias, buffers, hyper, fused)
     present = tuple(buffer is not None for buffer in buffers)
-    found = plan.find(plan.describe(recipe, x, weight, bias, present, torch.is_tensor(hyper.alpha), padded))
-    if all(map(operator.is_, given, (x, weight, bias))):
-        signature = _signature(request, x, given[1:], hyper)
-        token = plan.plans.get(signature) or object()  # stands for it in other keys, and hashes far faster
-        plan.remember(signature, token)
-        plan.remember((token, x.shape, x.stride()), found)
-        if kin := family(found.problem.layout, found.problem.strides):
-            plan.remember((token, kin), found)
-    return autograd.apply(x, weight, bias, (found, buffers, hyper))
+    problem = operators.describe(
+        recipe, geometry.form, x, weight, bias, present, torch.is_tensor(hyper.alpha)
+    )
+    return autograd.apply(x, weight, bias, (plan.remember(signature, problem), geometry, buffers, hyper))
 
 
 def _signature(
-    request: Request, x: Tensor, small: tuple[Tensor | None, ...], hyper: Hyperparameters
+    recipe: Recipe, form: Form, tensors: tuple[Any, ...], hyper: Hyperparameters
 ) -> tuple[Any, ...]:
-    """All that the checks and the planning look at, but for x's shape and strides."""
-    # Flat, which hashes fastest. The types count since 1 == 1.0 == True.
-    found: list[Any] = [request, type(request.num_groups), type(request.channel_axis), _backends.switches()]
-    found += (
-        type(x),
-        x.dtype,
-        x.device,
-        x.is_neg(),
-        type(hyper.alpha),
-        hyper.eps < checks.SMALLEST_FLOAT32_EPS,
-    )
-    for tensor in small:
-        if tensor is None:
+    """All that the checks and the planning look at. It is flat, which hashes fastest."""
+    x, tiny_eps = tensors[0], hyper.eps < checks.SMALLEST_FLOAT32_EPS
+    found = [recipe, form, _backends.switches(), type(hyper.alpha), tiny_eps]
+    found += type(x), x.dtype, x.device, x.is_neg(), not x.data_ptr()
+    for t in tensors[1:]:
+        if t is None:
             found.append(None)
         else:
-            found += type(tensor), tensor.shape, tensor.dtype, tensor.device, tensor.is_contiguous()
+            found += type(t), t.shape, t.dtype, t.device, t.is_contiguous(), t.is_neg(), not t.data_ptr()
     return tuple(found)
 
 
-def _resized_plan(token: Hashable, shape: torch.Size, given: tuple[int, ...], axis: int) -> plan.Plan | None:
-    layout = Layout.of(shape, given, range(len(shape))[axis])
-    strides = layout.merged(given) or layout.dense_strides
-    sibling = plan.plans.get((token, family(layout, strides)))
-    if resized := sibling and sibling.resized(layout, strides):
-        plan.remember((token, shape, given), resized)
-    return resized
-
-
-def _recipe(
-    request: Request,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    buffers: Buffers,
-    hyper: Hyperparameters,
-) -> Recipe:
-    solver, matrix = request.solver, buffers.matrix
-    axis = checks.activation(x, request.channel_axis)
-    groups = request.num_groups
-    if groups is None:
-        groups = int(matrix.shape[0]) if isinstance(matrix, Tensor) and matrix.dim() == 3 else 1
-    groups = checks.groups(groups, x.shape[axis])
-    checks.operands(
-        x, axis, groups, weight, bias, buffers, "whitening" if solver.owns_matrix else "running_wm"
-    )
-
-    source = Source.RANKS if request.process_group else Source.BATCH
-    if not request.training and buffers.mean is not None:
-        source = Source.RUNNING
-    elif source is Source.BATCH:
-        checks.several_samples(x, axis)
-    dense = weight is not None and weight.dim() == 3
-    recipe = Recipe(solver, source, groups, axis, dense, request.process_group)
-    if recipe.source is not Source.RUNNING or buffers.var is not None:
-        checks.precision(x, recipe.state_dtype(x.dtype), hyper.eps)
-    return recipe
+def _plain(tensor: Tensor | None, dtype: torch.dtype | None = None) -> Tensor | None:
+    if tensor is None:
+        return None
+    tensor = compat.written_out(tensor if dtype in (None, tensor.dtype) else tensor.to(dtype))
+    return tensor if tensor.is_contiguous() else tensor.contiguous()
 
 
 def _needs_plain_operations(tensors: tuple[Any, ...]) -> bool:

@@ -1,15 +1,14 @@
 """The stages of a call, their order, and what a back end has to provide."""
 
 import enum
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from .layout import Strides
 from .operands import Buffers, Hyperparameters, Needs
-from .problem import Problem, Source
+from .problem import Geometry, Problem, Recipe, Sections, Source
 
 
 class Stage(enum.IntEnum):
@@ -21,27 +20,30 @@ class Stage(enum.IntEnum):
     READ_RUNNING = 1 << 3  # the buffers → shift, delta, W and K
     APPLY = 1 << 4  # x → y
 
-    GRAD_MOMENTS = 1 << 5  # x and dy → `sums`
-    GRAD_MERGE = 1 << 6  # `sums` → `total`, of all ranks
-    GRAD_AFFINE = 1 << 7  # `sums` → dweight and dbias, which stay local for DDP to reduce
-    GRAD_SOLVE = 1 << 8  # `total` or `sums` → `B`
-    GRAD_APPLY = 1 << 9  # x and dy → dx
+    GRAD_ACTIVATION = 1 << 5  # x and dy → the dy of the activation's input, in memory of its own
+    GRAD_MOMENTS = 1 << 6  # x and dy → `sums`
+    GRAD_MERGE = 1 << 7  # `sums` → `total`, of all ranks
+    GRAD_AFFINE = 1 << 8  # `sums` → dweight and dbias, which stay local for DDP to reduce
+    GRAD_SOLVE = 1 << 9  # `total` or `sums` → `B`
+    GRAD_APPLY = 1 << 10  # x and dy → dx
 
 
 Stages = tuple[Stage, ...]
 
 
-@functools.cache
-def forward_stages(source: Source) -> Stages:
-    if source is Source.RUNNING:
+def forward_stages(recipe: Recipe) -> Stages:
+    if recipe.source is Source.RUNNING:
         return Stage.READ_RUNNING, Stage.APPLY
-    return Stage.MOMENTS, *([Stage.MERGE] if source is Source.RANKS else []), Stage.SOLVE, Stage.APPLY
+    if recipe.solver is None:
+        return (Stage.MOMENTS,)
+    return Stage.MOMENTS, *([Stage.MERGE] if recipe.source is Source.RANKS else []), Stage.SOLVE, Stage.APPLY
 
 
-@functools.cache
-def backward_stages(source: Source, needs: Needs) -> Stages:
+def backward_stages(recipe: Recipe, needs: Needs) -> Stages:
+    source = recipe.source
     dx, through_statistics = needs[0], needs[0] and source is not Source.RUNNING
     wanted = {
+        Stage.GRAD_ACTIVATION: bool(recipe.activation),
         Stage.GRAD_MOMENTS: through_statistics or needs[1] or needs[2],
         Stage.GRAD_MERGE: through_statistics and source is Source.RANKS,
         Stage.GRAD_AFFINE: through_statistics or needs[1] or needs[2],
@@ -76,9 +78,55 @@ class Call:
     scratch: Tensor | None = None  # a back end's own, kept between two of its steps
 
     def __init__(
-        self, problem: Problem, x: Tensor, weight: Tensor | None, bias: Tensor | None, state: Tensor
+        self,
+        problem: Problem,
+        geometry: Geometry,
+        sections: Sections,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        state: Tensor,
     ) -> None:
-        self.problem, self.x, self.weight, self.bias, self.state = problem, x, weight, bias, state
+        self.problem, self.geometry, self.sections = problem, geometry, sections
+        self.x, self.weight, self.bias, self.state = x, weight, bias, state
+
+    @property
+    def samples(self) -> int:
+        """m, on this rank."""
+        return self.geometry.samples
+
+    @property
+    def side(self) -> int:
+        """n, the order of the solver's matrices."""
+        return self.samples if self.problem.sample_side else self.problem.size
+
+
+class State(Mapping[str, Tensor]):
+    """The sections of a call's flat state, by name and without their padding."""
+
+    def __init__(self, call: Call) -> None:
+        self._problem, self._sections, self._flat = call.problem, call.sections, call.state
+        self._side = call.side
+        self._views: dict[str, Tensor] = {}
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._views:
+            view = self._sections.view(self._flat, name)
+            if self._problem.padded and view.dim() >= 3:
+                view = view[..., : self._side, : self._problem.size if name == "K" else self._side]
+            self._views[name] = view
+        return self._views[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._sections.shapes)
+
+    def __len__(self) -> int:
+        return len(self._sections.shapes)
+
+    def clear_padding(self) -> None:
+        """Zeroes all that follows the moments, as a kernel expects to find the padding."""
+        if self._problem.padded:
+            self._flat[self._sections.offsets["K"] :].zero_()
 
 
 Step = Callable[[Call], None]  # neighbouring stages of one back end, in one go
@@ -94,15 +142,15 @@ class Refusal(NamedTuple):
 
 
 class KernelFailure(Exception):
-    """A step could not finish. `spent` names the hyperparameters that have already changed the buffers."""
+    """A step could not finish. It has changed no buffer, so another back end can take it again."""
 
-    def __init__(self, refusal: Refusal, spent: tuple[str, ...] = ()) -> None:
+    def __init__(self, refusal: Refusal) -> None:
         super().__init__(refusal.reason)
-        self.refusal, self.spent = refusal, spent
+        self.refusal = refusal
 
 
 class Backend(Protocol):
     def declines(self, problem: Problem, stage: Stage) -> Refusal | None: ...
 
     def prepare(self, problem: Problem, stages: Stages, needs: Needs) -> Step:
-        """Works out all that it can without the tensors. `needs` matters to the backward only."""
+        """Works out what holds for every sample count. `needs` matters to the backward only."""

@@ -1,36 +1,45 @@
 """What the layers share: their arguments, and the way from a call to the layer's function."""
 
-import warnings
-from collections.abc import Sequence
+import math
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .._core import autograd, checkpointing, checks, compat, route
+from .._core import checks, masks, route
 from .._core.operands import Buffers, Hyperparameters
+from .._core.problem import Recipe, Source
 from .._core.reference import running_matrix
-from .._core.sync import group_name
 from .._solvers.base import Solver
-from . import cumulative, last_call, masks, symbolic
-from .precision import HALF_DTYPES
-from .state import State
+from .._statistics import inherited
+from .._statistics.originals import HALF_DTYPES
+from .._statistics.population import Population
+from .._statistics.ranks import group_name
+from . import symbolic
+from .state import COUNT, State
 
-Operands = tuple[Solver, Buffers, Hyperparameters]
+Momentum = float | str | None
+
+# "auto": a whitening matrix goes stale much faster than a variance, so a batch counts for as much as its
+# noise allows. Its share is its samples for each channel of a group over this, from 0.1 to 0.5.
+_SAMPLES_PER_CHANNEL = 64
+_LEAST_MOMENTUM = 0.1
 
 
 class Whitening(State):
     """A subclass names its buffers, gives their shapes, and chooses the solver."""
 
-    _roles: tuple[str, ...] = ()  # the names of its `Buffers`, in their order
+    # The names of its `Buffers`, in their order, with "" for one that it lacks.
+    _evaluation_names: tuple[str, ...] = ()
+    _training_names: tuple[str, ...] = ()
+    _held_names: tuple[str, ...] = ()  # for batch statistics that go into no running ones
+    _batch_source = Source.BATCH
     _shown: tuple[str, ...] = ()  # the subclass's own arguments
 
     # Unpickling skips `__init__`, so whatever a stored layer may lack has its default here.
     _frozen = False
     _held_parameters: tuple[str, ...] = ()  # those whose gradients `freeze` turned off
-    _warned_of_few_samples = False
+    activation: str | None = None
 
     def __init__(
         self,
@@ -38,9 +47,10 @@ class Whitening(State):
         num_groups: int,
         num_channels: int | None,
         eps: float,
-        momentum: float | None,
+        momentum: Momentum,
         affine: bool | str,
         bias: bool,
+        activation: str | None,
         track_running_stats: bool,
         channel_axis: int,
         fused: bool,
@@ -66,30 +76,36 @@ class Whitening(State):
         if dtype not in checks.FLOAT_DTYPES:
             raise TypeError(f"dtype must be float32, bfloat16, float16 or float64, got {dtype}")
         self._register(num_features is None, checks.flag("bias", bias), track_running_stats, device, dtype)
-        self.momentum = None if momentum is None else checks.share("momentum", momentum)
+        self.activation = checks.activation(activation) or None
+        self.momentum: Momentum = momentum
+        self._averaging(1)
         if num_features is not None:
             place = torch.empty(0, device=device).device
             self._materialise(checks.integer("num_features", num_features, 1), place)
 
-    def _statistics(self) -> Buffers:
-        return Buffers(*self._tensors(*self._roles))
-
-    def _operands(self, x: Tensor, running: Sequence[Any], training: bool, momentum: float) -> Operands:
-        """Checked. `running` stands for the buffers of `_running_names`."""
+    def _batch_solver(self, learning: bool) -> Solver:
+        """`learning` is whether the call may change a buffer."""
         raise NotImplementedError
 
-    def _set_statistics(self, mean: Tensor, var: Tensor) -> None:
-        """Makes evaluation that of a BatchNorm with this per-channel mean and variance."""
-        raise NotImplementedError
+    def _step(self, x: Tensor) -> tuple[float | Tensor, float]:
+        """The `alpha` and `max_trace` of a solver that learns."""
+        return 0.0, math.inf
 
-    def _set_population(self, mean: Tensor, cov: Tensor) -> None:
-        """Makes evaluation that of a training batch with this mean (G, c) and covariance (G, c, c)."""
-        raise NotImplementedError
+    def _before(self, recipe: Recipe, x: Tensor, weight: Tensor | None) -> Tensor | None:
+        """Readies the buffers for a call, and returns its scale."""
+        return weight
 
-    @property
-    def _amplifies(self) -> bool:
-        """Whether the running matrix takes on a large gain along directions that a batch does not span."""
-        return False
+    def _set_statistics(self, mean: Tensor, var: Tensor, batches: int) -> None:
+        """Makes evaluation that of a BatchNorm with this mean and variance (C,), after that many batches."""
+        self.reset_running_stats()
+        self.get_buffer("running_mean").view(-1).copy_(mean)
+        self.get_buffer(COUNT).fill_(batches)
+
+    def _set_population(self, population: Population) -> None:
+        """Makes evaluation that of a training batch with these moments."""
+        mean = self.get_buffer("running_mean")
+        mean.copy_(population.mean.view_as(mean))
+        self.get_buffer(COUNT).clamp_min_(inherited.BATCHES)
 
     # A call
 
@@ -101,14 +117,11 @@ class Whitening(State):
             mask: bool, with the shape of x less its channel axis. Positions where it is False count in no
                 statistic or gradient, whatever they hold, and are zero in the output.
         """
-        last = mask is None and compat.is_plain_eager() and self._last_call
-        if last and (y := last.repeat(self, x)) is not None:
-            return y
         if isinstance(x, fx.Proxy):
             return symbolic.record_call(self, Whitening.forward, x, mask)
         if self.num_features is None:
             self.initialize_parameters(x, mask)
-        axis = checks.activation(x, self.channel_axis)
+        axis = checks.input_axis(x, self.channel_axis)
         if x.shape[axis] != self.num_features:
             raise ValueError(
                 f"input has {x.shape[axis]} channels on channel_axis={self.channel_axis} "
@@ -120,72 +133,58 @@ class Whitening(State):
                 break
         training = self.training and not self._frozen
         if mask is None:
-            return self._whiten_all(x, training)
+            return self._whiten(x, training)
 
         masks.check(mask, x, axis)
         # Fixed statistics treat each position by itself, so no shape need depend on the mask.
-        if x.is_meta or (not training and self.track_running_stats and self.running_mean is not None):
-            return masks.zeroed(self._whiten_all(masks.zeroed(x, mask, axis), training), mask, axis)
+        if x.is_meta or (not training and self.running_mean is not None):
+            return masks.zeroed(self._whiten(masks.zeroed(x, mask, axis), training), mask, axis)
         positions = masks.positions(mask, alone=not (self.sync and training))
-        return masks.scatter(self._whiten_all(masks.gather(x, positions, axis), training), positions, x, axis)
+        return masks.scatter(self._whiten(masks.gather(x, positions, axis), training), positions, x, axis)
 
     _forward = forward  # the same, past a subclass's override
 
-    def _whiten_all(self, x: Tensor, training: bool) -> Tensor:
-        if not self.track_running_stats:
-            return self._whiten(x, (None, None), training, 0.0)
-        running, momentum = self._tensors(*self._running_names), self.momentum
-        if not training or running[0] is None:
-            return self._whiten(x, running, training, 0.0)
-        if momentum is None:
-            batch = cumulative.blanks(running)
-            y = self._whiten(x, batch, True, 1.0)
-            cumulative.add(running, batch, self.get_buffer(cumulative.COUNT))
+    def _whiten(self, x: Tensor, training: bool) -> Tensor:
+        # As in BatchNorm, evaluation takes the buffers if there are any. The flag says whether they move.
+        tracked = self._buffers["running_mean"] is not None
+        learning = training and (self.track_running_stats or not tracked)
+        ranks = group_name(self.sync, self.process_group) if training else ""
+        if tracked and not training:
+            solver, source, names = None, Source.RUNNING, self._evaluation_names
         else:
-            y = self._whiten(x, running, True, momentum)
-        if self._amplifies and not self._warned_of_few_samples and momentum != 0:
-            self._watch_sample_count(x)
-        return y
+            solver, source = self._batch_solver(learning), Source.RANKS if ranks else self._batch_source
+            names = self._training_names if learning and tracked else self._held_names
+        activation = checks.activation(self.activation)
+        recipe = Recipe(solver, source, self.num_groups, self.channel_axis, False, ranks, activation)
+        momentum, per_sample, warmup = self._averaging(self._group_size)
+        alpha, max_trace = self._step(x) if learning else (0.0, math.inf)
+        hyper = Hyperparameters(
+            checks.positive("eps", self.eps), momentum, alpha, max_trace, per_sample, warmup
+        )
+        # Several times faster than `__getattr__`. A parametrization or FSDP moves a parameter elsewhere.
+        parameters = self._parameters
+        weight = parameters["weight"] if "weight" in parameters else self.weight  # noqa: SIM401
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+        weight = self._before(recipe, x, weight)
+        return route.whiten(recipe, x, weight, bias, self._statistics(names), hyper, self.fused)
 
-    def _whiten(self, x: Tensor, running: Sequence[Any], training: bool, momentum: float) -> Tensor:
-        weight, bias = self._tensors("weight", "bias")
-        solver, buffers, hyper = self._operands(x, running, training, momentum)
-        checks.together(self._running_names[0], running[0], self._running_names[1], running[1])
-        groups = None if solver.owns_matrix else self.num_groups
-        ranks = group_name(self.sync and training, self.process_group)
-        request = route.Request(solver, training, groups, self.channel_axis, self.fused, ranks)
-        call = request, x, weight, bias, buffers, hyper
-        plan = route.known_plan(*call)
-        if plan is None or (solver.learns and checkpointing.may_be_repeated()):
-            return (checkpointing.whiten if solver.learns else route.whiten)(*call)
-        # These three do work on every call, which a repeat would skip.
-        if not (training and (self.sync or self.momentum is None)) and not plan.problem.tensor_alpha:
-            last_call.note(self, plan, (x, weight, bias, *buffers), hyper)
-        return autograd.apply(x, weight, bias, (plan, buffers, hyper))
+    def _statistics(self, names: tuple[str, ...]) -> Buffers:
+        buffers = self._buffers
+        found = [buffers[name] if name else None for name in names]
+        for name, buffer in zip(names, found, strict=True):
+            if name and buffer is None:
+                raise ValueError(f"{name} is None; a layer has all of its running statistics, or none")
+        return Buffers(*found)
 
-    def _watch_sample_count(self, x: Tensor) -> None:
-        if torch.jit.is_tracing():  # which makes tensors of sizes
-            return
-        size = self._group_size
-        samples = x.numel() // (self.num_groups * size)
-        if self.sync and dist.is_available() and dist.is_initialized():
-            samples *= dist.get_world_size(self.process_group)  # an estimate, which needs no wait
-        # A compiled graph must not come to depend on the batch size, or on the flag.
-        if statically_known_true(samples <= size) and statically_known_true(samples > 0):
-            if not torch.compiler.is_compiling():
-                self._warned_of_few_samples = True
-            _warn_of_few_samples(type(self).__name__, size)
-
-    def _tensors(self, *names: str) -> list[Any]:
-        """Parameters and buffers by name, several times faster than `nn.Module.__getattr__` finds them."""
-        parameters, buffers = self._parameters, self._buffers
-        found = []
-        for name in names:
-            if name in buffers:
-                found.append(buffers[name])
-            else:  # a parametrization or FSDP moves a parameter elsewhere
-                found.append(parameters[name] if name in parameters else getattr(self, name))
-        return found
+    def _averaging(self, size: int) -> tuple[float, float, float]:
+        """The `momentum`, `per_sample` and `warmup` of `Hyperparameters`, for groups of `size`."""
+        if self.momentum is None:
+            return 0.0, 0.0, 1.0
+        if not isinstance(self.momentum, str):
+            return checks.share("momentum", self.momentum), 0.0, 0.0
+        if self.momentum != "auto":
+            raise TypeError(f'momentum must be a number, None or "auto", got {self.momentum!r}')
+        return _LEAST_MOMENTUM, 1 / (_SAMPLES_PER_CHANNEL * size), 1.0
 
     # The first call of a lazy layer
 
@@ -197,13 +196,13 @@ class Whitening(State):
         """Takes the width from the first batch. PyTorch's lazy-module machinery calls this."""
         if self.num_features is not None:
             return
-        axis = checks.activation(x, self.channel_axis)
+        axis = checks.input_axis(x, self.channel_axis)
         for name, tensor in self._own_tensors().items():
             checks.same_device(x, name, tensor)
         if mask is not None:
             masks.check(mask, x, axis)
         training = self.training and not self._frozen
-        if not (self.sync and training) and (training or not self.track_running_stats):
+        if not (self.sync and training) and (training or self.running_mean is None):
             checks.several_samples(x, axis)
             if mask is not None and not x.is_meta:
                 masks.positions(mask, alone=True)
@@ -217,14 +216,19 @@ class Whitening(State):
         shown = [str(self.num_features), *(f"{name}={getattr(self, name)!r}" for name in names)]
         if self.affine and self.bias is None:
             shown.append("bias=False")
+        if self.activation:
+            shown.append(f"activation={self.activation!r}")
+        if self._buffers.get("colouring") is not None:
+            shown.append("coloured")
         if self._frozen:
             shown.append("frozen")
         return ", ".join(shown)
 
     def _evaluation_map(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The mean (G, c), K (G, c, c) and bias (G, c) with which evaluation is (x − mean) K + bias."""
+        """The mean (G, c), K (G, c, c) and bias (G, c) of evaluation: act((x − mean) K + bias)."""
         self._widen_buffers()
-        buffers = self._statistics()
+        self._refresh()
+        buffers = self._statistics(self._evaluation_names)
         assert buffers.mean is not None
         K, mean = running_matrix(buffers, self.eps), buffers.mean.view(self.num_groups, -1)
         if self.weight is None:
@@ -239,13 +243,3 @@ class Whitening(State):
             f"TorchScript cannot compile {type(self).__name__}. For inference, script whiten.fold(model); "
             "for training, use torch.compile"
         )
-
-
-@torch.compiler.assume_constant_result  # so that it runs while a graph is traced, and does not break it
-def _warn_of_few_samples(kind: str, size: int) -> None:
-    warnings.warn(
-        f"{kind} is tracking statistics on a batch with no more samples than a group has channels ({size}), "
-        "so its output in evaluation can be far larger than in training. Call "
-        "whiten.recalibrate(model, batches) before evaluating, or use smaller groups",
-        stacklevel=1,
-    )

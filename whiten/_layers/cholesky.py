@@ -4,6 +4,7 @@ import torch
 
 from .._core import checks
 from .._solvers.cholesky import Cholesky
+from .base import Momentum
 from .decorrelation import Decorrelation
 
 
@@ -27,11 +28,12 @@ class CholeskyNorm(Decorrelation):
         num_groups: int = 1,
         num_channels: int | None = None,
         eps: float = 1e-5,
-        momentum: float | None = 0.1,
+        momentum: Momentum = "auto",
         affine: bool | str = True,
         *,
         shrinkage: float = 0.0,
         bias: bool = True,
+        activation: str | None = None,
         track_running_stats: bool = True,
         channel_axis: int = 1,
         fused: bool = True,
@@ -41,14 +43,10 @@ class CholeskyNorm(Decorrelation):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(
-            num_features, num_groups, num_channels, eps, momentum, affine, bias,
+            num_features, num_groups, num_channels, eps, momentum, affine, bias, activation,
             track_running_stats, channel_axis, fused, sync, process_group, device, dtype,
         )  # fmt: skip
         self.shrinkage = checks.share("shrinkage", shrinkage)
 
     def _solver(self) -> Cholesky:
         return Cholesky(checks.share("shrinkage", self.shrinkage))
-
-    @property
-    def _amplifies(self) -> bool:
-        return self.shrinkage < 1e-3  # the gain is at most 1/√s

@@ -1,37 +1,151 @@
-"""The state of the layers that keep a running mean and a running whitening matrix."""
+"""The layers that solve each batch's covariance in training, and the running covariance for evaluation."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core import checks
-from .._core.operands import Buffers, Hyperparameters
+from .._core import compat
+from .._core.problem import Recipe, Source
 from .._solvers.base import Solver
-from .base import Operands, Whitening
+from .._statistics import colouring, inherited, ridge, running
+from .._statistics.population import Population
+from .._statistics.running import Running
+from .base import Whitening
+from .state import COUNT
+
+_SINCE_FORMAT_3 = ("running_cov", "running_power", "running_samples", "solved_checksum")
 
 
 class Decorrelation(Whitening):
-    _roles = _running_names = ("running_mean", "running_wm")
+    _running_names = ("running_mean", "running_wm", *_SINCE_FORMAT_3, COUNT)
+    _evaluation_names = ("running_mean", "running_wm")
+    _training_names = ("running_mean", "", "", "running_cov", "running_power", "running_samples", COUNT)
+
     running_wm: Tensor | None
+    running_cov: Tensor | None
 
     def _buffer_shapes(self, groups: int, size: int) -> dict[str, tuple[int, ...]]:
-        return {"running_mean": (groups, size, 1), "running_wm": (groups, size, size)}
-
-    def _set_statistics(self, mean: Tensor, var: Tensor) -> None:
-        assert self.running_mean is not None and self.running_wm is not None
-        scale = (var.to(self.running_wm.dtype) + self.eps).rsqrt()
-        self.running_mean.copy_(mean.view_as(self.running_mean))
-        self.running_wm.copy_(torch.diag_embed(scale.view(self.num_groups, -1)))
-
-    def _set_population(self, mean: Tensor, cov: Tensor) -> None:
-        assert self.running_mean is not None and self.running_wm is not None
-        self.running_mean.copy_(mean.view_as(self.running_mean))
-        self.running_wm.copy_(self._solver().define(cov, None, Hyperparameters(self.eps, 0.0)).W.mT)
+        matrices = dict.fromkeys(("running_wm", "running_cov"), (groups, size, size))
+        return dict.fromkeys(self._running_names, (groups,)) | matrices | {"running_mean": (groups, size, 1)}
 
     def _solver(self) -> Solver:
         raise NotImplementedError
 
-    def _operands(self, x: Tensor, running: Sequence[Any], training: bool, momentum: float) -> Operands:
-        return self._solver(), Buffers(*running), checks.hyperparameters(self.eps, momentum)
+    def _batch_solver(self, learning: bool) -> Solver:
+        return self._solver()
+
+    def _running(self, buffers: dict[str, Any] | None = None) -> Running:
+        buffers = self._buffers if buffers is None else buffers
+        return Running._make([buffers.get(name) for name in running.NAMES])
+
+    # Every way to `running_wm` solves it first
+
+    def _refresh(self) -> None:
+        if torch.compiler.is_compiling() or not compat.is_plain_eager():
+            return
+        self._widen_buffers()
+        statistics = self._running()
+        if all(isinstance(tensor, Tensor) and compat.has_memory(tensor) for tensor in statistics[:5]):
+            running.refresh(statistics, self._solver(), self.eps)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "running_wm":
+            self._refresh()
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "running_wm":  # or the old covariance would be solved over the new matrix
+            self._refresh()
+        super().__setattr__(name, value)
+
+    def train(self, mode: bool = True) -> Any:
+        if mode is False:
+            self._refresh()
+        return super().train(mode)
+
+    def _before(self, recipe: Recipe, x: Tensor, weight: Tensor | None) -> Tensor | None:
+        if recipe.source is Source.RUNNING:
+            if torch.compiler.is_compiling() and compat.is_exporting():
+                _refresh_for_export(self)
+            elif self._buffers.get("running_cov") is not None:
+                frozen = self._frozen or not self.track_running_stats
+                running.refresh_for_evaluation(self._running(), self._solver(), self.eps, frozen)
+            return weight
+        if (matrices := self._buffers.get("colouring")) is None:
+            return weight
+        colouring.start(self._running(), x, recipe.axis, recipe.process_group, self._solver(), self.eps)
+        return colouring.scale(matrices, weight)
+
+    # Setting the statistics
+
+    def _set_statistics(self, mean: Tensor, var: Tensor, batches: int) -> None:
+        super()._set_statistics(mean, var, batches)
+        statistics = self._running()
+        var = var.to(statistics.cov.dtype).view(self.num_groups, -1)
+        statistics.matrix.copy_(torch.diag_embed((var + self.eps).rsqrt()))
+        running.adopt(statistics, None, torch.diag_embed(var), statistics.power, samples=0)
+
+    def _keep_correlations(self) -> None:
+        """Makes the output as correlated as BatchNorm's, from the first training batch on."""
+        identity = torch.zeros_like(self._running().cov)
+        identity.diagonal(dim1=1, dim2=2).fill_(1)
+        self.register_buffer("colouring", identity)
+
+    def _set_population(self, population: Population) -> None:
+        super()._set_population(population)
+        statistics, solver, cov = self._running(), self._solver(), population.cov
+        if colouring.is_unset(statistics.colouring):
+            colouring.set_from(statistics, population, solver, self.eps)
+        old, trained, samples = (running.in_float64(tensor) for tensor in statistics[2:5])
+        # The layers that follow have learnt on the power of small batches, and go on getting it.
+        undersampled = ridge.was_undersampled(solver, old.nan_to_num(0, 0, 0), trained, samples, self.eps)
+        power = ridge.full_power(solver, cov, self.eps)
+        power = torch.where(undersampled, torch.minimum(trained, power), power)
+        W = ridge.solve(solver, cov, power, torch.full_like(power, population.count), self.eps)
+        running.adopt(statistics, W, cov, power, population.count)
+
+    def reset_parameters(self) -> None:
+        self._buffers.pop("colouring", None)
+        super().reset_parameters()
+
+    def _first_value(self, name: str, tensor: Tensor) -> None:
+        if name == "running_power":
+            tensor.fill_(self._group_size)
+        elif name == "solved_checksum":
+            tensor.copy_(running.checksum(*self._running()[2:4]))
+        else:
+            super()._first_value(name, tensor)
+
+    # Stored layers
+
+    def _complete(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Formats 1 and 2 and the published layers have only the matrix, which goes on evaluating."""
+        added = super()._complete(stored)
+        matrix, shape = stored.get("running_wm"), (self.num_groups, *[self._group_size] * 2)
+        if matrix is None or "running_cov" in stored or matrix.shape != shape:
+            return added
+        dtype = torch.promote_types(matrix.dtype, torch.float32)
+        cov = torch.eye(shape[1], dtype=dtype, device=matrix.device).repeat(shape[0], 1, 1)
+        power, samples = cov.new_full(shape[:1], shape[1]), 0
+        if not matrix.is_meta and not torch.equal(matrix.to(dtype), cov):
+            cov, power = (t.to(cov) for t in inherited.covariance(matrix, self._solver(), self.eps))
+            samples = inherited.SAMPLES_PER_CHANNEL * shape[1]
+        values = cov, power, torch.full_like(power, samples), running.checksum(cov, power)
+        return added | dict(zip(_SINCE_FORMAT_3, values, strict=True))
+
+    def _prepare_to_load(self, stored: dict[str, Tensor], state_dict: dict[str, Any], prefix: str) -> None:
+        """The colouring is part of the model's function, so the state dict says whether there is one."""
+        if "running_wm" not in stored:
+            return
+        self._buffers.pop("colouring", None)
+        if prefix + "colouring" in state_dict:
+            self._keep_correlations()
+
+
+@compat.constant_when_compiled
+def _refresh_for_export(layer: Decorrelation) -> None:
+    """An exported program holds the matrix as it is now. Its buffers are stand-ins while it is traced."""
+    statistics = layer._running(layer._originals.tensors)
+    if statistics.cov is not None:
+        running.refresh_unseen(statistics, layer._solver(), layer.eps)

@@ -4,6 +4,7 @@ import torch
 
 from .._core import checks
 from .._solvers.newton_schulz import MAX_T, PLAIN, NewtonSchulz
+from .base import Momentum
 from .decorrelation import Decorrelation
 
 
@@ -20,11 +21,13 @@ class IterNorm(Decorrelation):
         T: the number of steps, 0 to 20. More steps whiten more directions.
         dim: unused. The published layer takes the input's rank here.
         eps: added to the covariance's diagonal.
-        momentum: the weight of each new batch in `running_mean` and `running_wm`; None for their mean
-            over all batches so far.
+        momentum: the weight of each new batch in the running statistics; None for their mean over all
+            batches so far. "auto" is 0.1 to 0.5, the more the larger the batch.
         affine: whether to learn a scale and a shift for each channel; "dense" for a (G, c, c) scale.
         bias: if False, there is a scale but no shift.
-        track_running_stats: if False, evaluation whitens each batch by its own statistics too.
+        activation: "relu" or "silu", applied in the same pass over memory and recomputed in the backward.
+        track_running_stats: if False, evaluation whitens each batch by its own statistics too. Set to False
+            later, it holds the running statistics still.
         channel_axis: the axis of the features; -1 for tokens.
         fused: the fastest path for the tensor at hand if True, the reference under plain autograd if False.
         sync: whether training statistics cover all ranks of `process_group` (by default, the world).
@@ -40,10 +43,11 @@ class IterNorm(Decorrelation):
         T: int = 5,
         dim: int | None = None,
         eps: float = 1e-5,
-        momentum: float | None = 0.1,
+        momentum: Momentum = "auto",
         affine: bool | str = True,
         *,
         bias: bool = True,
+        activation: str | None = None,
         track_running_stats: bool = True,
         channel_axis: int = 1,
         fused: bool = True,
@@ -53,7 +57,7 @@ class IterNorm(Decorrelation):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(
-            num_features, num_groups, num_channels, eps, momentum, affine, bias,
+            num_features, num_groups, num_channels, eps, momentum, affine, bias, activation,
             track_running_stats, channel_axis, fused, sync, process_group, device, dtype,
         )  # fmt: skip
         self.T = checks.integer("T", T, 0, MAX_T)
@@ -61,7 +65,3 @@ class IterNorm(Decorrelation):
 
     def _solver(self) -> NewtonSchulz:
         return PLAIN[checks.integer("T", self.T, 0, MAX_T)]
-
-    @property
-    def _amplifies(self) -> bool:
-        return self.T >= 10  # the gain is 1.5^T

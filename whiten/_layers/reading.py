@@ -9,9 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._core import checks
-from .._core.population import Population
-from . import masks, memory
+from .._core import checks, masks, memory
+from .._statistics.population import Population
 
 # Elements of one piece: float32 sums stay short, and a file or an integer array is converted bit by bit.
 _PIECE = 1 << 23
@@ -115,7 +114,7 @@ class Reader:
         like = (
             like if like.is_floating_point() else like.new_empty((), dtype=torch.float32).expand(like.shape)
         )
-        axis = checks.activation(like, self.channel_axis)
+        axis = checks.input_axis(like, self.channel_axis)
         check_width(like, axis, self.channel_axis, self.width)
         if mask is not None:
             mask = torch.tensor(mask, device=like.device) if isinstance(mask, np.ndarray) else mask

@@ -9,17 +9,20 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import UninitializedParameter, is_lazy
 
-from .._core import compat
-from . import checkpoints, memory
-from .cumulative import COUNT
-from .groups import count_groups
-from .precision import HALF_DTYPES, Originals
+from .._core import compat, memory
+from .._core.groups import count_groups
+from .._statistics import inherited
+from .._statistics import stored as checkpoints
+from .._statistics.originals import HALF_DTYPES, Originals
+
+COUNT = "num_batches_tracked"  # (G,): each group counts the batches that it took in
+_INTEGERS = (COUNT, "solved_checksum")
 
 
 class State(LazyModuleMixin, compat.NormBase):
     """The half of `Whitening` that never sees a batch."""
 
-    _version = 1  # of the state dict; 2 where it holds the count of a cumulative average
+    _version = checkpoints.NEWEST_FORMAT  # of the state dict
     _running_names: tuple[str, ...]  # the buffers that `track_running_stats=False` does without
     _other_names: tuple[str, ...] = ()
     _working_bytes = 0  # for each entry of the (G, c, c) matrices that a batch needs, however small it is
@@ -27,7 +30,6 @@ class State(LazyModuleMixin, compat.NormBase):
     num_features: int | None
     num_groups: int
     num_channels: int | None
-    momentum: float | None
     affine: bool | str
     weight: Tensor | None
     bias: Tensor | None
@@ -46,8 +48,6 @@ class State(LazyModuleMixin, compat.NormBase):
         self._originals = Originals()
         self._originals.note(self._buffers)
         self._replaced_meta: dict[str, int] = {}  # tensors assigned over meta ones, and their write counts
-        self._last_call: Any = None
-        self._last_plan: Any = None
 
     def _buffer_shapes(self, groups: int, size: int) -> dict[str, tuple[int, ...]]:
         raise NotImplementedError
@@ -68,8 +68,6 @@ class State(LazyModuleMixin, compat.NormBase):
         super().__setattr__(name, value)
         if name in vars(self).get("_buffers", ()):
             self._originals.note(self._buffers)
-        elif name == "momentum":
-            self._keep_count()
         elif name == "_is_hf_initialized":
             self._reset_unloaded()
 
@@ -87,7 +85,8 @@ class State(LazyModuleMixin, compat.NormBase):
                 self.register_parameter(name, nn.Parameter(torch.empty(0, device=device, dtype=dtype)))
         # Unlike uninitialised buffers, empty ones can be copied.
         for name in (*self._running_names, *self._other_names):
-            empty = torch.empty(0, device=device, dtype=torch.promote_types(dtype, torch.float32))
+            kind = torch.long if name in _INTEGERS else torch.promote_types(dtype, torch.float32)
+            empty = torch.empty(0, device=device, dtype=kind)
             self.register_buffer(name, empty if tracked or name in self._other_names else None)
 
     def _materialise(self, num_features: int, device: torch.device | None = None) -> None:
@@ -96,7 +95,7 @@ class State(LazyModuleMixin, compat.NormBase):
         size = num_features // groups
         if device is not None:
             memory.check_fits(self._working_bytes * num_features * size, device, size)
-        shapes = self._buffer_shapes(groups, size) | {"bias": (num_features,), COUNT: (groups,)}
+        shapes = self._buffer_shapes(groups, size) | {"bias": (num_features,)}
         shapes["weight"] = (groups, size, size) if self.affine == "dense" else (num_features,)
         # Real tensors that can be trained, whatever mode the first batch came in.
         with torch.inference_mode(False), torch.no_grad(), compat.outside_function_transforms():
@@ -113,21 +112,11 @@ class State(LazyModuleMixin, compat.NormBase):
             self._originals.note(self._buffers)
             self.reset_parameters()
 
-    def _keep_count(self) -> None:
-        """The count is part of the state dict only while `momentum` is None, so that others stay format 1."""
-        mean, count = self._buffers.get("running_mean"), self._buffers.get(COUNT)
-        if count is None and self.momentum is None and mean is not None:
-            with torch.inference_mode(False):
-                count = mean.new_zeros(0 if self.num_features is None else self.num_groups, dtype=torch.long)
-        if count is not None:
-            self.register_buffer(COUNT, count, persistent=self.momentum is None)
-            self._version = 2 if self.momentum is None else 1
-
     # First values
 
     def reset_running_stats(self) -> None:
         """Returns every buffer to its first value."""
-        self._reset((*self._running_names, *self._other_names, COUNT))
+        self._reset((*self._running_names, *self._other_names))
 
     def reset_parameters(self) -> None:
         """Returns every buffer and parameter to its first value."""
@@ -140,12 +129,15 @@ class State(LazyModuleMixin, compat.NormBase):
         self._widen_buffers()
         with torch.no_grad():
             for name in names:
-                if (tensor := getattr(self, name, None)) is None:
-                    continue
-                if name in ("running_wm", "whitening") or (name == "weight" and self.affine == "dense"):
-                    tensor.zero_().diagonal(dim1=1, dim2=2).fill_(1)
-                else:
-                    tensor.fill_(1 if name in ("weight", "running_var") else 0)
+                tensor = self._buffers[name] if name in self._buffers else getattr(self, name, None)
+                if tensor is not None:
+                    self._first_value(name, tensor)
+
+    def _first_value(self, name: str, tensor: Tensor) -> None:
+        if tensor.dim() == 3 and name != "running_mean":
+            tensor.zero_().diagonal(dim1=1, dim2=2).fill_(1)
+        else:
+            tensor.fill_(1 if name in ("weight", "running_var") else 0)
 
     def _reset_unloaded(self) -> None:
         """Gives first values to the tensors that transformers' `from_pretrained` leaves uninitialised.
@@ -153,25 +145,45 @@ class State(LazyModuleMixin, compat.NormBase):
         It builds a model on the meta device, assigns marked tensors from the checkpoint and empty ones for
         the rest, calls the model's `_init_weights`, which does not know this class, and marks the module.
         """
-        self._reset(
+        own = self._own_tensors()
+        unloaded = [
             name
-            for name, tensor in self._own_tensors().items()
+            for name, tensor in own.items()
             if name in self._replaced_meta
             and self._replaced_meta.pop(name) == compat.write_count(tensor)
             and not getattr(tensor, "_is_hf_initialized", False)
-        )
+        ]
+        self._reset(unloaded)
+        if unloaded and self.num_features is not None:
+            loaded = {name: tensor for name, tensor in own.items() if name not in unloaded}
+            for name, value in self._complete(loaded).items():
+                own[name].copy_(value)
 
     # Copies and casts
 
     def __getstate__(self) -> dict[str, Any]:
         self._widen_buffers()
         state = nn.Module.__getstate__(self)
-        del state["_originals"], state["_replaced_meta"], state["_last_call"], state["_last_plan"]
+        del state["_originals"], state["_replaced_meta"]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if any(name not in self._buffers for name in self._running_names):
+            self._migrate_pickle()
         self._start_watching()
+
+    def _migrate_pickle(self) -> None:
+        """Gives a layer of an earlier format the buffers that it lacks."""
+        vars(self).pop("_version", None)
+        self._non_persistent_buffers_set.discard(COUNT)
+        mean = self._buffers["running_mean"]
+        added = {} if mean is None or self.num_features is None else self._complete(self._own_tensors())
+        for name in self._running_names:
+            empty = (
+                None if mean is None else mean.new_empty(0, dtype=torch.long if name in _INTEGERS else None)
+            )
+            self._buffers[name] = added.get(name, self._buffers.get(name, empty))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A process group cannot be copied, so an SSL teacher shares its student's."""
@@ -209,8 +221,21 @@ class State(LazyModuleMixin, compat.NormBase):
 
     # Checkpoints
 
+    def _refresh(self) -> None:
+        """Brings up to date whatever buffer is worked out from the others."""
+
+    def _complete(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The buffers that an earlier format lacks, given those that it has."""
+        if (mean := stored.get("running_mean")) is None:
+            return {}
+        return {COUNT: checkpoints.prior_batches(mean, stored.get(COUNT), self.num_groups, inherited.BATCHES)}
+
+    def _prepare_to_load(self, stored: dict[str, Tensor], state_dict: dict[str, Any], prefix: str) -> None:
+        """Adds or drops the buffers that a layer may or may not have."""
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         self._widen_buffers()
+        self._refresh()
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _lazy_load_hook(self, *arguments: Any, **keywords: Any) -> None:
@@ -232,28 +257,27 @@ class State(LazyModuleMixin, compat.NormBase):
         sized = {name: tensor for name, tensor in stored.items() if not is_lazy(tensor) and tensor.numel()}
         if self.num_features is None and stored and not sized:  # saved before its first batch too
             return
-        if (fault := self._prepare_to_load(stored, sized, metadata.get("version") or 1)) is not None:
+        version = metadata.get("version") or 1
+        if (fault := self._take_width(stored, sized, version)) is not None:
             reports[2].append(prefix + fault)
             return
 
+        self._prepare_to_load(stored, state_dict, prefix)
+        incomplete = version < self._version or not stored.keys() >= set(self._running_names)
+        if incomplete and self.num_features is not None:
+            stored |= self._complete(stored)
         for name, tensor in stored.items():
             if name in self._parameters:
                 dense = name == "weight" and self.affine == "dense"
                 state_dict[prefix + name] = checkpoints.as_parameter(tensor, dense)
-            elif name != COUNT:
-                state_dict[prefix + name] = checkpoints.as_statistic(tensor)
-        if self.momentum is not None:
-            state_dict.pop(prefix + COUNT, None)
-        elif COUNT in self._buffers and COUNT not in stored and "running_mean" in stored:
-            state_dict[prefix + COUNT] = stored["running_mean"].new_zeros(self.num_groups, dtype=torch.long)
+            elif self._buffers.get(name) is not None:
+                state_dict[prefix + name] = checkpoints.as_statistic(tensor, name in _INTEGERS)
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, *reports)
         self._originals.note(self._buffers)
         for name in stored:
             self._replaced_meta.pop(name, None)
 
-    def _prepare_to_load(
-        self, stored: dict[str, Tensor], sized: dict[str, Tensor], version: int
-    ) -> str | None:
+    def _take_width(self, stored: dict[str, Tensor], sized: dict[str, Tensor], version: int) -> str | None:
         """Makes the layer ready for these tensors, or says why it cannot take them."""
         if version > checkpoints.NEWEST_FORMAT:
             return f"* was saved in format {version}; upgrade whiten to load it"

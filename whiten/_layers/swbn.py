@@ -1,13 +1,14 @@
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._core import checks
-from .._core.operands import Buffers
+from .._solvers.base import Solver
 from .._solvers.swbn import for_mode
-from .base import Operands, Whitening
+from .._statistics.population import Population
+from .base import Momentum, Whitening
+from .state import COUNT
 
 
 class SWBN(Whitening):
@@ -23,9 +24,11 @@ class SWBN(Whitening):
         max_trace: if given, each group's matrix is scaled down to keep its trace at most this.
     """
 
-    _running_names = ("running_mean", "running_var")
+    _running_names = ("running_mean", "running_var", COUNT)
     _other_names = ("whitening",)
-    _roles = ("running_mean", "whitening", "running_var")
+    _evaluation_names = ("running_mean", "whitening", "running_var")
+    _training_names = (*_evaluation_names, "", "", "", COUNT)
+    _held_names = ("", "whitening")
     _shown = ("criterion", "alpha", "max_trace")
 
     running_var: Tensor | None
@@ -40,9 +43,10 @@ class SWBN(Whitening):
         criterion: str = "kl",
         alpha: float | Tensor = 1e-5,
         eps: float = 1e-8,
-        momentum: float | None = 0.05,
+        momentum: Momentum = 0.05,
         affine: bool | str = True,
         bias: bool = True,
+        activation: str | None = None,
         max_trace: float | None = None,
         track_running_stats: bool = True,
         channel_axis: int = 1,
@@ -53,7 +57,7 @@ class SWBN(Whitening):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(
-            num_features, num_groups, num_channels, eps, momentum, affine, bias,
+            num_features, num_groups, num_channels, eps, momentum, affine, bias, activation,
             track_running_stats, channel_axis, fused, sync, process_group, device, dtype,
         )  # fmt: skip
         self.criterion = checks.criterion(criterion)
@@ -61,22 +65,19 @@ class SWBN(Whitening):
         self.max_trace = None if max_trace is None else checks.max_trace(max_trace)
 
     def _buffer_shapes(self, groups: int, size: int) -> dict[str, tuple[int, ...]]:
-        return dict.fromkeys(self._running_names, (groups * size,)) | {"whitening": (groups, size, size)}
+        vectors = dict.fromkeys(("running_mean", "running_var"), (groups * size,))
+        return vectors | {COUNT: (groups,), "whitening": (groups, size, size)}
 
-    def _set_statistics(self, mean: Tensor, var: Tensor) -> None:
-        assert self.running_mean is not None and self.running_var is not None
-        self.reset_running_stats()
-        self.running_mean.copy_(mean)
-        self.running_var.copy_(var)
+    def _batch_solver(self, learning: bool) -> Solver:
+        return for_mode(checks.criterion(self.criterion), learning)
 
-    def _set_population(self, mean: Tensor, cov: Tensor) -> None:
-        assert self.running_mean is not None and self.running_var is not None
-        self.running_mean.copy_(mean.flatten())
-        self.running_var.copy_(cov.diagonal(dim1=1, dim2=2).flatten())
+    def _step(self, x: Tensor) -> tuple[float | Tensor, float]:
+        return checks.swbn_step(x, self.alpha, self.max_trace)
 
-    def _operands(self, x: Tensor, running: Sequence[Any], training: bool, momentum: float) -> Operands:
-        solver = for_mode(checks.criterion(self.criterion), training)
-        hyper = checks.swbn_hyperparameters(x, self.eps, momentum, self.alpha, self.max_trace)
-        (whitening,) = self._tensors("whitening")
-        checks.floating("whitening", whitening)
-        return solver, Buffers(running[0], whitening, running[1]), hyper
+    def _set_statistics(self, mean: Tensor, var: Tensor, batches: int) -> None:
+        super()._set_statistics(mean, var, batches)
+        self.get_buffer("running_var").copy_(var)
+
+    def _set_population(self, population: Population) -> None:
+        super()._set_population(population)
+        self.get_buffer("running_var").copy_(population.cov.diagonal(dim1=1, dim2=2).flatten())

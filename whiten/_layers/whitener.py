@@ -7,13 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from .._core import checks, compat, route
-from .._core.operands import Buffers, Hyperparameters
-from .._core.population import Population
+from .._core import checks, compat, direct
 from .._core.precision import working_dtype
-from .._core.sync import group_name
 from .._solvers import spectrum
-from .._solvers.newton_schulz import NewtonSchulz
+from .._statistics.population import Population
+from .._statistics.ranks import group_name
 from . import reading, symbolic
 
 _Settings = tuple[int, int, float]  # the method's number, n_components or 0, and eps
@@ -253,14 +251,13 @@ class Whitener(nn.Module):
     def _map(self, given: Any, matrix: Tensor, before: Tensor | None, after: Tensor | None) -> Any:
         """matrix (x − before) + after, along the channels."""
         x = reading.as_tensor(given)
-        axis = checks.activation(x, self.channel_axis)
+        axis = checks.input_axis(x, self.channel_axis)
         reading.check_width(x, axis, self.channel_axis, matrix.shape[1])
         dtype = torch.promote_types(x.dtype, torch.float32)
         shift, bias = _split_mean(matrix, before, after, dtype)
         shift, matrix, bias = (part.to(dtype).to(x.device) for part in (shift, matrix, bias))
-        if matrix.shape[0] == matrix.shape[1]:  # a layer in evaluation, which never calls its solver
-            request = route.Request(NewtonSchulz(0), False, 1, axis, True)
-            y = route.whiten(request, x, None, bias, Buffers(shift, matrix[None]), Hyperparameters(1.0, 0.0))
+        if matrix.shape[0] == matrix.shape[1]:
+            y = direct.apply(x, shift, matrix[None], axis, bias)
         else:
             dtype, rows = working_dtype(x, dtype), x.movedim(axis, -1)
             y = (

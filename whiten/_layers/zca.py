@@ -5,6 +5,7 @@ import torch
 from .._solvers.base import Solver
 from .._solvers.eigh import Eigh
 from .._solvers.schedule import SCALED
+from .base import Momentum
 from .decorrelation import Decorrelation
 
 _SOLVERS = {"eigh": Eigh(), "newton_schulz": SCALED}
@@ -23,7 +24,6 @@ class ZCANorm(Decorrelation):
     """
 
     _shown = ("solver",)
-    _amplifies = True
 
     solver = "eigh"  # of a layer that was stored without one
 
@@ -33,11 +33,12 @@ class ZCANorm(Decorrelation):
         num_groups: int = 1,
         num_channels: int | None = None,
         eps: float = 1e-5,
-        momentum: float | None = 0.1,
+        momentum: Momentum = "auto",
         affine: bool | str = True,
         *,
         solver: str = "eigh",
         bias: bool = True,
+        activation: str | None = None,
         track_running_stats: bool = True,
         channel_axis: int = 1,
         fused: bool = True,
@@ -49,7 +50,7 @@ class ZCANorm(Decorrelation):
         self.solver = solver  # first, since it decides how much memory a group needs
         self._solver()
         super().__init__(
-            num_features, num_groups, num_channels, eps, momentum, affine, bias,
+            num_features, num_groups, num_channels, eps, momentum, affine, bias, activation,
             track_running_stats, channel_axis, fused, sync, process_group, device, dtype,
         )  # fmt: skip
 

@@ -135,9 +135,8 @@ def _settings(norm: BatchNorm, overrides: dict[str, Any]) -> dict[str, Any]:
 
 def _take_state(whitening: Whitening, norm: BatchNorm) -> None:
     if whitening.track_running_stats and norm.running_mean is not None and norm.running_var is not None:
-        whitening._set_statistics(norm.running_mean, norm.running_var)
-        if whitening.momentum is None and norm.num_batches_tracked is not None:
-            whitening.get_buffer("num_batches_tracked").copy_(norm.num_batches_tracked)
+        whitening._set_statistics(norm.running_mean, norm.running_var, 0)
+        whitening.get_buffer("num_batches_tracked").copy_(norm.num_batches_tracked)
     if whitening.weight is not None and norm.weight is not None:
         whitening.weight = _inherit(whitening.weight, norm.weight)
         if whitening.bias is None:

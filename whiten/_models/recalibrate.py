@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import graphlib
 import itertools
 import sys
 import time
@@ -15,11 +16,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._core import checks
+from .._core import checks, compat
 from .._core.compat import BatchNorm
-from .._core.population import Population
 from .._layers.base import Whitening
 from .._layers.decorrelation import Decorrelation
+from .._statistics import inherited, ranks
+from .._statistics.population import Population
 from .feeding import device_of, evaluating, feed, is_sharded, moved
 from .surgery import Model, check_model, describe, has_own_forward
 from .watching import Watcher, watching
@@ -64,7 +66,7 @@ def recalibrate(
         return model
 
     forward = forward or functools.partial(feed, model)
-    passes = _Passes(model, layers, batches, forward, sync, process_group, progress)
+    passes = _Passes(model, layers, batches, forward, ranks.group_name(sync, process_group), progress)
     with evaluating(model):
         survey = passes.survey()  # it also gives lazy layers their buffers
         with _undone_on_failure(layers):
@@ -75,7 +77,7 @@ def recalibrate(
                 counts[name] = population.count
                 if population.count:
                     _adopt(name, layers[name], population)
-            _warn_of_too_little_data(layers, counts)
+            _warn_of_idle_layers(layers, counts)
     return model
 
 
@@ -123,11 +125,13 @@ class _Survey:
         A later call of a shared layer may read what an earlier one wrote. So first calls alone replace the
         old statistics, and a second sweep pools all calls, starting at the first shared layer.
         """
-        order, waiting = [], list(self.calls)
-        while waiting:
-            blocked = {name for name, earlier in self.follows if earlier in waiting}
-            order.append(next((name for name in waiting if name not in blocked), waiting[0]))
-            waiting.remove(order[-1])
+        sorter = graphlib.TopologicalSorter({name: () for name in self.calls})
+        for name, earlier in sorted(self.follows):
+            sorter.add(name, earlier)
+        try:
+            order = list(sorter.static_order())
+        except graphlib.CycleError:  # no order suits every batch, so that of the first will do
+            order = list(self.calls)
         again = itertools.dropwhile(lambda name: self.calls[name] == 1, order)
         return [(name, 1) for name in order] + [(name, self.calls[name]) for name in again]
 
@@ -144,8 +148,7 @@ class _Passes:
     layers: dict[str, nn.Module]
     batches: Iterable[Any]
     forward: Callable[[Any], object]
-    sync: bool
-    process_group: Any
+    ranks: str  # the name of their group, or "" for this rank alone
     progress: bool
     had_batches: bool = False
     reported: float = field(default_factory=lambda: time.monotonic())
@@ -154,13 +157,13 @@ class _Passes:
         names = {layer: name for name, layer in self.layers.items()}
         calls: Counter[str] = Counter()
         local = _Survey()
-        with self._failing_together():
+        with ranks.failing_together("recalibrate", self.ranks):
             for _ in self._run(names, lambda layer, *_: calls.update([names[layer]]), "finding the layers"):
                 local.include(_Survey(1, calls, {(b, a) for a, b in itertools.pairwise(calls)}))
                 calls.clear()
         self.had_batches = local.batches > 0
         survey = _Survey()
-        for part in self._gather(local):
+        for part in ranks.gather_objects(local, self.ranks):
             survey.include(part)
         if not survey.batches:
             raise ValueError("batches is empty")
@@ -181,12 +184,12 @@ class _Passes:
             if seen == calls and stops_early:
                 raise _Measured
 
-        with self._failing_together():
+        with ranks.failing_together("recalibrate", self.ranks):
             axis, groups, size = _grouping(name, layer)
             population = Population.empty(groups, size, device_of(layer))
             for _ in self._run([layer], add, label):
                 seen = 0
-        return population.over_ranks(self.process_group) if self.sync else population
+        return population.over_ranks(compat.process_group(self.ranks)) if self.ranks else population
 
     def _run(self, layers: Iterable[nn.Module], watcher: Watcher, label: str) -> Iterator[None]:
         """One pass, which yields after each batch."""
@@ -203,25 +206,6 @@ class _Passes:
                 yield
         if self.had_batches and not number:
             raise ValueError("batches was empty when read again; it must start anew for each layer")
-
-    def _gather(self, value: Any) -> list[Any]:
-        if not self.sync:
-            return [value]
-        values = [None] * dist.get_world_size(self.process_group)
-        dist.all_gather_object(values, value, group=self.process_group)
-        return values
-
-    @contextlib.contextmanager
-    def _failing_together(self) -> Iterator[None]:
-        """An error on one rank is an error on all, so that none waits for it."""
-        try:
-            yield
-        except Exception as error:
-            self._gather(repr(error))
-            raise
-        for rank, message in enumerate(self._gather(None)):
-            if message is not None:
-                raise RuntimeError(f"recalibrate failed on rank {rank}: {message}")
 
 
 def _grouping(name: str, layer: Any) -> tuple[int, int, int]:
@@ -240,10 +224,12 @@ def _adopt(name: str, layer: Any, population: Population) -> None:
     if population.count == 1:
         raise ValueError(f"{refusal}: it got one sample in all, which has no statistics")
     if isinstance(layer, Whitening):
-        layer._set_population(population.mean, population.cov)
+        layer._set_population(population)
     else:
         layer.running_mean.copy_(population.mean.flatten())
         layer.running_var.copy_(population.cov.flatten())  # biased, as in a training batch
+        if layer.momentum is None and layer.num_batches_tracked is not None:  # or the next batch wipes them
+            layer.num_batches_tracked.clamp_min_(inherited.BATCHES)
     if not all(buffer.isfinite().all() for buffer in layer.buffers(recurse=False)):
         raise ValueError(f"{refusal}: its statistics are not finite in {layer.running_mean.dtype}")
 
@@ -251,30 +237,20 @@ def _adopt(name: str, layer: Any, population: Population) -> None:
 @contextlib.contextmanager
 def _undone_on_failure(layers: dict[str, nn.Module]) -> Iterator[None]:
     saved = [
-        (layer, name, buffer.clone())
+        (buffer, buffer.clone())
         for layer in layers.values()
-        for name, buffer in layer.named_buffers(recurse=False)
+        for buffer in layer.buffers(recurse=False)
         if not nn.parameter.is_lazy(buffer)
     ]
     try:
         yield
     except BaseException:
-        for layer, name, before in saved:
-            layer.get_buffer(name).copy_(before)
+        for buffer, before in saved:
+            buffer.copy_(before)
         raise
 
 
-def _warn_of_too_little_data(layers: dict[str, nn.Module], counts: dict[str, int]) -> None:
+def _warn_of_idle_layers(layers: dict[str, nn.Module], counts: dict[str, int]) -> None:
     if idle := [describe(name, layer) for name, layer in layers.items() if not counts.get(name)]:
         message = f"recalibrate kept the statistics of layers that got no input: {', '.join(idle)}"
         warnings.warn(message, stacklevel=3)
-    if singular := [
-        f"{describe(name, layer)} got {counts[name]} for {layer._group_size}"
-        for name, layer in layers.items()
-        if isinstance(layer, Decorrelation) and 0 < counts.get(name, 0) <= layer._group_size
-    ]:
-        warnings.warn(
-            "recalibrate needs more samples than a group has channels, or evaluation magnifies the "
-            f"directions that they do not span: {', '.join(singular)}",
-            stacklevel=3,
-        )

@@ -29,13 +29,27 @@ class Solver:
     dtype: ClassVar[torch.dtype] = torch.float32  # the least precision of the moments and of what is saved
     diagonal_B: ClassVar[bool] = False  # whether `differentiate` returns only the diagonal, (G, c)
     has_sample_side: ClassVar[bool] = False  # whether Xc W(XcᵀXc) = W(Xc Xcᵀ) Xc, as for a polynomial
-    # Whether the layer's matrix is an input of the solver. Otherwise it is the running average of Wᵀ.
+    symmetric: ClassVar[bool] = False  # whether W is `gains` along the eigenvectors of the covariance
+    # Whether the layer's matrix is an input of the solver, and not solved from a running covariance.
     owns_matrix: ClassVar[bool] = False
     learns: ClassVar[bool] = False  # whether each call steps the matrix that it owns
 
     def define(self, cov: Tensor, matrix: Tensor | None, hyper: Hyperparameters) -> Solution:
         """In plain, stable PyTorch, for autograd to differentiate."""
         raise NotImplementedError
+
+    def define_with_ridge(self, cov: Tensor, ridge: Tensor | float, eps: float) -> Tensor:
+        """The W of evaluation, with a `ridge` (G, 1, 1) added to the covariance."""
+        identity = torch.eye(cov.shape[-1], dtype=cov.dtype, device=cov.device)
+        return self.define(cov + ridge * identity, None, Hyperparameters(eps, 0.0)).W
+
+    def gains(self, values: Tensor, ridge: Tensor | float, eps: float) -> Tensor | None:
+        """The singular values of that W, if they follow from the covariance's eigenvalues (..., c) alone."""
+        return None
+
+    def without_waiting(self) -> "Solver":
+        """One with the same W in float64, whose `define` never makes the host wait."""
+        return self
 
     def saves(self, matrix: tuple[int, int, int], size: int, padded: bool) -> Shapes:
         """What `solve` leaves for `differentiate`, given the shape in which a matrix is stored."""

@@ -36,6 +36,9 @@ class Cholesky(Solver):
         W = torch.linalg.solve_triangular(L, identity, upper=False).mT
         return Solution(torch.where(ridge.isnan(), torch.nan, W))
 
+    def gains(self, values: Tensor, ridge: Tensor | float, eps: float) -> Tensor:
+        return ((1 - self.shrinkage) * (values + eps + ridge) + self.shrinkage).rsqrt()
+
     def saves(self, matrix: tuple[int, int, int], size: int, padded: bool) -> Shapes:
         return {"W": matrix, "ridge": (matrix[0], 1)}
 

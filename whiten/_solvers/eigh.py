@@ -9,6 +9,7 @@ from torch import Tensor
 from .._core.operands import Hyperparameters
 from .base import Saved, Shapes, Solution, Solver
 from .matrices import add_to_diagonal
+from .schedule import converging
 
 # Of the largest eigenvalue. Below about 1e-15 of it float64 holds only rounding, which may be negative.
 _FLOOR = 1e-13
@@ -17,6 +18,7 @@ _FLOOR = 1e-13
 @dataclasses.dataclass(frozen=True)
 class Eigh(Solver):
     dtype: ClassVar[torch.dtype] = torch.float64
+    symmetric: ClassVar[bool] = True
 
     def define(self, cov: Tensor, matrix: Tensor | None, hyper: Hyperparameters) -> Solution:
         sigma = cov + hyper.eps * torch.eye(cov.shape[-1], dtype=cov.dtype, device=cov.device)
@@ -28,6 +30,13 @@ class Eigh(Solver):
         change = V.mT @ (once(sigma) - sigma.detach()) @ V
         change = -0.5 * (change + change.mT) / (root * root.mT) / (root + root.mT)
         return Solution(torch.where(finite, (V / root + V @ change) @ V.mT, torch.nan))
+
+    def gains(self, values: Tensor, ridge: Tensor | float, eps: float) -> Tensor:
+        values = values + eps + ridge
+        return torch.maximum(values, _FLOOR * values.amax(-1, keepdim=True)).rsqrt()
+
+    def without_waiting(self) -> Solver:
+        return converging(_FLOOR, 1e-9)
 
     def saves(self, matrix: tuple[int, int, int], size: int, padded: bool) -> Shapes:
         return {"W": matrix, "V": matrix, "s": (matrix[0], size)}  # eigenvectors in columns, eigenvalues^-½

@@ -19,10 +19,6 @@ def as_scalars(values: Tensor) -> Scalars:
     return values.item() if values.is_cpu and len(values) == 1 else values.view(-1, 1, 1)
 
 
-def add_scaled(total: Tensor, matrices: Tensor, scale: Scalars) -> Tensor:
-    return total.addcmul_(matrices, scale) if isinstance(scale, Tensor) else total.add_(matrices, alpha=scale)
-
-
 def add_to_diagonal(matrices: Tensor, value: Scalars) -> Tensor:
     diagonal(matrices).add_(value.view(-1, 1) if isinstance(value, Tensor) else value)
     return matrices

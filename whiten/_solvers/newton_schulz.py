@@ -12,7 +12,6 @@ from .._core.operands import Hyperparameters
 from .base import Saved, Shapes, Solution, Solver
 from .matrices import (
     Scalars,
-    add_scaled,
     add_symmetric,
     add_to_diagonal,
     as_scalars,
@@ -33,23 +32,36 @@ class NewtonSchulz(Solver):
     schedule: tuple[Step, ...] = ((1.5, 0.5),)  # its last step repeats
 
     has_sample_side: ClassVar[bool] = True
+    symmetric: ClassVar[bool] = True
 
     def steps(self) -> Iterator[Step]:
         return itertools.islice(itertools.chain(self.schedule, itertools.repeat(self.schedule[-1])), self.T)
 
     def define(self, cov: Tensor, matrix: Tensor | None, hyper: Hyperparameters) -> Solution:
+        return Solution(self.define_with_ridge(cov, 0.0, hyper.eps))
+
+    def define_with_ridge(self, cov: Tensor, ridge: Tensor | float, eps: float) -> Tensor:
+        """The ridge counts once in τ, which keeps M₀ below I. Counted c times, it would only rescale W."""
         identity = torch.eye(cov.shape[-1], dtype=cov.dtype, device=cov.device)
-        sigma = cov + hyper.eps * identity
-        tau = sigma.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None]
+        sigma = cov + eps * identity
+        tau = sigma.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None] + ridge
         tau = torch.where(tau.isinf(), torch.nan, tau)  # an overflow must not pass for an output of zeros
-        M, P = sigma / tau, identity
+        M, P = (sigma + ridge * identity) / tau, identity
         for k in range(self.T):
             a, b = self.schedule[min(k, len(self.schedule) - 1)]
             R = a * identity - b * M
             P = P @ R if k > 0 else R
             if k + 1 < self.T:
                 M = R @ M @ R
-        return Solution(P / tau.sqrt())
+        return P / tau.sqrt()
+
+    def gains(self, values: Tensor, ridge: Tensor | float, eps: float) -> Tensor:
+        tau = (values + eps).sum(-1, keepdim=True) + ridge
+        m, p = (values + eps + ridge) / tau, torch.ones_like(values)
+        for a, b in self.steps():
+            r = a - b * m
+            m, p = m * r * r, p * r
+        return p / tau.sqrt()
 
     def saves(self, matrix: tuple[int, int, int], size: int, padded: bool) -> Shapes:
         return {
@@ -76,8 +88,8 @@ class NewtonSchulz(Solver):
         add_to_diagonal(symmetrise(torch.div(cov, tau, out=saved["M"][0])), eps / tau)
         return tau
 
-    def iterate(self, saved: Saved, difference: "DividedDifference | None" = None) -> None:
-        """Fills the iterates from M₀, and takes `difference` through the same steps."""
+    def iterate(self, saved: Saved) -> None:
+        """Fills the iterates from M₀."""
         M, P, steps = saved["M"].unbind(), saved["P"].unbind(), list(self.steps())
         a, b = steps[0] if steps else (1.0, 0.0)
         add_to_diagonal(torch.mul(M[0], -b, out=P[0]), a)
@@ -86,8 +98,6 @@ class NewtonSchulz(Solver):
             Q = add_symmetric(squares[k], 0.0, 1.0, (M[k], M[k]))
             add_symmetric(torch.add(M[k], Q, alpha=-2 * b / a, out=M[k + 1]), a * a, b * b, (Q, M[k]))
             add_symmetric(P[k + 1].copy_(P[k]), next_a, -next_b, (P[k], M[k + 1]))
-            if difference is not None:
-                difference.advance((a, b), (next_a, next_b), M[k], Q, M[k + 1])
 
     def differentiate(self, dW: Tensor, saved: Saved) -> Tensor:
         tau = as_scalars(saved["tau"])
@@ -111,32 +121,3 @@ class NewtonSchulz(Solver):
 
 
 PLAIN = tuple(NewtonSchulz(T) for T in range(MAX_T + 1))  # IterNorm's, by T
-
-
-class DividedDifference:
-    """p and U with P_T = p I + (A − eI) U, which carry W from the sample side to the features.
-
-    x and p follow M and P at the eigenvalue e, and r = a − b x. Uₖ₊₁ = rₖ Uₖ − bₖ Eₖ, with Eₖ = Pₖ Dₖ, is one
-    product a step, where U and D take two.
-    """
-
-    def __init__(self, solver: NewtonSchulz, e: Scalars, A: Tensor) -> None:
-        a, b = next(solver.steps(), (1.0, 0.0))
-        self._x, self.p = e, a - b * e
-        self._E: Tensor | None = None  # E₀ = I
-        self._total = add_to_diagonal(torch.zeros_like(A), b / self.p)  # Σ bₖ Eₖ/pₖ₊₁
-
-    def advance(self, step: Step, next_step: Step, M: Tensor, Q: Tensor, next_M: Tensor) -> None:
-        # Eₖ₊₁/Eₖ = (a I − b M)(r² I + (b²x − 2ab) M + b² Q), whose M³ is at hand in the next M.
-        a, b = step
-        r = a - b * self._x
-        ratio = add_scaled(torch.mul(Q, b * b * r), M, -b * r * (a + r)).sub_(next_M, alpha=b)
-        add_to_diagonal(ratio, a * r * r)
-        self._E = ratio if self._E is None else add_symmetric(torch.empty_like(M), 0.0, 1.0, (self._E, ratio))
-        a, b = next_step
-        self._x = self._x * r * r
-        self.p = self.p * (a - b * self._x)
-        add_scaled(self._total, self._E, b / self.p)
-
-    def U(self) -> Tensor:
-        return self._total * -self.p

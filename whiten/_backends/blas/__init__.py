@@ -5,8 +5,8 @@ import torch
 from ..._core import compat
 from ..._core.operands import Needs
 from ..._core.precision import products_are_rounded
-from ..._core.problem import Problem, State
-from ..._core.stages import Call, Refusal, Stage, Stages, Step
+from ..._core.problem import Problem
+from ..._core.stages import Call, Refusal, Stage, Stages, State, Step
 from . import apply, moments, sample_side, solve
 
 _FEATURE_SIDE = {
@@ -14,6 +14,7 @@ _FEATURE_SIDE = {
     Stage.SOLVE: solve.forward,
     Stage.READ_RUNNING: solve.read_running,
     Stage.APPLY: apply.forward,
+    Stage.GRAD_ACTIVATION: apply.gate,
     Stage.GRAD_MOMENTS: moments.backward,
     Stage.GRAD_AFFINE: solve.affine_gradients,
     Stage.GRAD_SOLVE: solve.backward,
@@ -34,7 +35,7 @@ def prepare(problem: Problem, stages: Stages, needs: Needs) -> Step:
         widened = stored.dtype == torch.float32 and products_are_rounded(problem.device)
         if widened:
             _convert(call, torch.float64)
-        state = State(problem, call.state)
+        state = State(call)
         with compat.no_autocast(problem.device.type):
             for function in functions:
                 function(call, state)

@@ -1,24 +1,40 @@
 """The one pass over the activation that follows each solve."""
 
 import torch
+from torch import Tensor
 
-from ..._core.problem import State
-from ..._core.stages import Call
+from ..._core.stages import Call, State
+from . import activations
 from .blocks import Blocks
 from .moments import split
 from .solve import whole_batch
 
 
 def forward(call: Call, state: State) -> None:
-    """Y = Xc K + bias."""
-    offset = (-state["delta"].unsqueeze(1) @ state["K"]).view(-1, 1)
-    if call.bias is not None:
-        offset += call.bias.unsqueeze(1)
-    blocks = Blocks(call.problem, state["shift"])
-    K = blocks.spread(state["K"])
+    """Y = act(Xc K + bias)."""
+    blocks = Blocks(call, state["shift"])
+    K, offset = blocks.spread(state["K"]), _offset(call, state)
     for x_block, y_block in blocks.of(call.x, call.y):
         with blocks.writable(y_block) as total:
             blocks.multiply(total.copy_(offset), blocks.shifted(x_block), K)
+            activations.activate(total, call.problem.recipe.activation)
+
+
+def gate(call: Call, state: State) -> None:
+    """Replaces dY by dY ⊙ act'(Xc K + bias)."""
+    blocks, layout = Blocks(call, state["shift"]), call.geometry.layout
+    K, offset, gated = blocks.spread(state["K"]), _offset(call, state), layout.empty(call.x)
+    for dy_block, x_block, gated_block in blocks.of(call.dy, call.x, gated):
+        with blocks.writable(gated_block) as total:
+            blocks.multiply(total.copy_(offset), blocks.shifted(x_block), K)
+            activations.gate(total, blocks.readable(dy_block), call.problem.recipe.activation)
+    call.dy, call.dy_strides = gated, layout.dense_strides
+
+
+def _offset(call: Call, state: State) -> Tensor:
+    """bias − delta K, (C, 1)."""
+    offset = (-state["delta"].unsqueeze(1) @ state["K"]).view(-1, 1)
+    return offset if call.bias is None else offset.add_(call.bias.unsqueeze(1))
 
 
 def backward(call: Call, state: State) -> None:
@@ -29,7 +45,7 @@ def backward(call: Call, state: State) -> None:
     if B is not None and batch is not None:
         offset -= (split(call.problem, batch)[1] / state["count"]).unsqueeze(1) @ state["K"].mT
         offset -= delta @ B if B.dim() == 3 else delta * B.unsqueeze(1)
-    blocks = Blocks(call.problem, state["shift"])
+    blocks = Blocks(call, state["shift"])
     dense = blocks.spread(B) if B is not None and B.dim() == 3 else None
     diagonal = B.view(-1, 1) if B is not None and B.dim() == 2 else None
     offset, transposed_K = offset.view(-1, 1), blocks.spread(state["K"].mT)

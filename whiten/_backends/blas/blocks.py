@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..._core.problem import Problem
+from ..._core.stages import Call
 
 _CPU_BLOCK = 1 << 19  # elements
 _ACCELERATOR_BLOCK = 1 << 25  # here launches cost more than cache misses
@@ -23,16 +23,16 @@ class Blocks:
     multiplied as rows of samples, one matrix for each group.
     """
 
-    def __init__(self, problem: Problem, shift: Tensor) -> None:
+    def __init__(self, call: Call, shift: Tensor) -> None:
         """`shift` (G, c) is what `shifted` takes off, and gives the precision of the products."""
-        self._layout, self._groups, self._size = problem.layout, problem.groups, problem.size
+        self._layout, self._groups, self._size = call.geometry.layout, call.problem.groups, call.problem.size
         self._shift = shift.view(-1, 1)
-        self._planes = problem.layout.inner >= max(problem.size, 16)
+        self._planes = self._layout.inner >= max(self._size, 16)
         elements = _CPU_BLOCK if shift.is_cpu else _ACCELERATOR_BLOCK
         # No fewer samples than features, or the c × c operand would be most of the traffic.
-        samples = max(elements // problem.layout.channels, 4 * problem.size)
-        self._pixels = max(min(problem.layout.inner, samples), 1)
-        self._images = max(min(problem.layout.outer, samples // self._pixels), 1)
+        samples = max(elements // self._layout.channels, 4 * self._size)
+        self._pixels = max(min(self._layout.inner, samples), 1)
+        self._images = max(min(self._layout.outer, samples // self._pixels), 1)
         self._buffers: dict[tuple[str, torch.Size], Tensor] = {}
 
     def of(self, *activations: Tensor) -> Iterator[list[Tensor]]:

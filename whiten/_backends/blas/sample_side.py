@@ -3,67 +3,70 @@
 import torch
 from torch import Tensor
 
-from ..._core.problem import Problem, State
-from ..._core.stages import Call, Stage
-from ..._solvers.matrices import add_symmetric, add_to_diagonal, as_scalars
-from ..._solvers.newton_schulz import DividedDifference, NewtonSchulz
-from .solve import screen, update_running
+from ..._core.stages import Call, Stage, State
+from ..._solvers.matrices import add_symmetric, as_scalars
+from ..._solvers.newton_schulz import NewtonSchulz
+from . import activations
+from .running import Update
+from .solve import screen
 
 
 def _moments(call: Call, state: State) -> None:
     problem, shift, Xc = call.problem, state["shift"], state["K"]
     state.clear_padding()
-    state["count"].fill_(problem.samples)
-    samples = _by_group(problem, call.x)
+    state["count"].fill_(call.samples)
+    samples = _by_group(call, call.x)
     shift.copy_(samples[:, 0, 0])
     torch.sub(samples, shift[:, None, None], out=Xc.view(samples.shape))
     Xc -= torch.mean(Xc, 1, out=state["delta"]).unsqueeze(1)
-    gram = Xc.new_empty(problem.groups, problem.side, problem.side)
-    call.cov = add_symmetric(gram, 0.0, 1 / problem.samples, (Xc, Xc.mT))
+    gram = Xc.new_empty(problem.groups, call.side, call.side)
+    call.cov = add_symmetric(gram, 0.0, 1 / call.samples, (Xc, Xc.mT))
 
 
 def _solve(call: Call, state: State) -> None:
-    problem, (mean, running, _), (eps, momentum, *_) = call.problem, call.buffers, call.hyper
-    solver = problem.recipe.solver
+    """The running statistics are left to `_apply`, which has the output whose power they need."""
+    problem, solver = call.problem, call.problem.solver
     assert isinstance(solver, NewtonSchulz) and call.cov is not None
-    finite = screen(problem, call.cov)
-    tau = solver.normalise(call.cov, problem.size, eps, state)
+    call.scratch = screen(problem, call.cov)
+    solver.normalise(call.cov, problem.size, call.hyper.eps, state)
     # Centred samples leave the vector of ones an eigenvalue of e, whose gain would only amplify rounding.
     # No result depends on that eigenvalue, so it is raised by 1/m.
-    state["M"][0].add_(problem.samples**-2)
-    if running is None:
-        return solver.iterate(state)
-    difference = DividedDifference(solver, eps / tau, state["M"][0])
-    solver.iterate(state, difference)
-
-    # W = (p I + Zᵀ U Z/m)/√τ, with Z = Xc/√τ.
-    scale = tau**-0.5
-    Z, p = state["K"] * scale, difference.p * scale
-    V = torch.bmm(difference.U().mul_(scale / problem.samples), Z)
-    if finite is None and running.dtype == Z.dtype:  # W is large, and need not exist
-        add_to_diagonal(running.baddbmm_(Z.mT, V, beta=1 - momentum, alpha=momentum), momentum * p)
-    else:
-        update_running(running, add_to_diagonal(torch.bmm(Z.mT, V), p), finite, momentum)
-    update_running(mean, state["shift"] + state["delta"], finite, momentum)
+    state["M"][0].add_(call.samples**-2)
+    solver.iterate(state)
 
 
 def _apply(call: Call, state: State) -> None:
-    white = torch.bmm(state["P"][-1], state["K"] * as_scalars(state["tau"]) ** -0.5)
-    Y, y = _scale_columns(white, call.weight), _by_group(call.problem, call.y)
-    if call.bias is None:
-        y.copy_(Y.view(y.shape))
-    else:
-        torch.add(Y.view(y.shape), call.bias.view(len(Y), 1, 1, -1), out=y)
+    white, y = _whitened(state), _by_group(call, call.y)
+    _record(call, state, white)
+    y.copy_(activations.activate(_affine(call, white), call.problem.recipe.activation).view(y.shape))
+
+
+def _record(call: Call, state: State, white: Tensor) -> None:
+    update, cov, power = Update(call, state, finite=call.scratch), call.buffers.cov, None
+    if cov is not None:  # the batch's own covariance is large, and need not exist
+        share = update.share.view(-1, 1, 1)
+        Z = torch.where(share > 0, state["K"] * (share / call.samples).sqrt(), 0)
+        cov.mul_(1 - share)
+        cov.baddbmm_(Z.mT, Z) if cov.dtype == Z.dtype else cov.add_(Z.mT @ Z)
+        power = white.square().sum((1, 2)) / call.samples
+    update.finish(power)
+
+
+def _grad_activation(call: Call, state: State) -> None:
+    z, gated = _affine(call, _whitened(state)), call.geometry.layout.empty(call.x)
+    dy, target = _by_group(call, call.dy).to(z.dtype).flatten(1, 2), _by_group(call, gated)
+    target.copy_(activations.gate(z, dy, call.problem.recipe.activation).view(target.shape))
+    call.dy, call.dy_strides = gated, call.geometry.layout.dense_strides
 
 
 def _grad_moments(call: Call, state: State) -> None:
     """Leaves the centred dY and W times it, stacked, as the call's scratch memory."""
     problem = call.problem
-    gradient = _by_group(problem, call.dy).to(call.state.dtype).flatten(1, 2)
+    gradient = _by_group(call, call.dy).to(call.state.dtype).flatten(1, 2)
     call.sums = gradient.sum(1, keepdim=True)
     centred, whitened = call.scratch = gradient.new_empty(2, *gradient.shape)
-    torch.sub(gradient, call.sums, alpha=1 / problem.samples, out=centred)
-    torch.bmm(problem.recipe.solver.W(state), centred, out=whitened)
+    torch.sub(gradient, call.sums, alpha=1 / call.samples, out=centred)
+    torch.bmm(problem.solver.W(state), centred, out=whitened)
 
 
 def _grad_affine(call: Call, state: State) -> None:
@@ -77,12 +80,12 @@ def _grad_affine(call: Call, state: State) -> None:
 def _grad_solve(call: Call, state: State) -> None:
     assert call.scratch is not None
     dW = torch.bmm(_scale_columns(call.scratch[0], call.weight), state["K"].mT)
-    call.B = call.problem.recipe.solver.differentiate(dW, state)
+    call.B = call.problem.solver.differentiate(dW, state)
 
 
 def _grad_apply(call: Call, state: State) -> None:
     assert call.scratch is not None and call.B is not None and call.dx is not None
-    dx = _by_group(call.problem, call.dx)
+    dx = _by_group(call, call.dx)
     dx.copy_(_scale_columns(call.scratch[1], call.weight).baddbmm_(call.B, state["K"]).view(dx.shape))
 
 
@@ -90,6 +93,7 @@ STAGES = {
     Stage.MOMENTS: _moments,
     Stage.SOLVE: _solve,
     Stage.APPLY: _apply,
+    Stage.GRAD_ACTIVATION: _grad_activation,
     Stage.GRAD_MOMENTS: _grad_moments,
     Stage.GRAD_AFFINE: _grad_affine,
     Stage.GRAD_SOLVE: _grad_solve,
@@ -97,10 +101,19 @@ STAGES = {
 }
 
 
+def _whitened(state: State) -> Tensor:
+    return torch.bmm(state["P"][-1], state["K"] * as_scalars(state["tau"]) ** -0.5)
+
+
+def _affine(call: Call, white: Tensor) -> Tensor:
+    scaled = _scale_columns(white, call.weight)
+    return scaled if call.bias is None else scaled.add_(call.bias.view(len(white), 1, -1))
+
+
 def _scale_columns(samples: Tensor, weight: Tensor | None) -> Tensor:
     return samples if weight is None else samples.mul_(weight.view(len(samples), 1, -1))
 
 
-def _by_group(problem: Problem, activation: Tensor) -> Tensor:
+def _by_group(call: Call, activation: Tensor) -> Tensor:
     """A view (G, outer, inner, c)."""
-    return problem.layout.view(activation).unflatten(1, (problem.groups, problem.size)).permute(1, 0, 3, 2)
+    return call.geometry.layout.view(activation).unflatten(1, (call.problem.groups, -1)).permute(1, 0, 3, 2)

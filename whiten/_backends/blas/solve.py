@@ -3,31 +3,34 @@
 import torch
 from torch import Tensor
 
-from ..._core.problem import Problem, Source, State
-from ..._core.stages import Call
+from ..._core.problem import Problem, Source
+from ..._core.stages import Call, State
 from ..._solvers.matrices import diagonal
 from .moments import cross_moment, split
+from .running import Update
 
 
 def forward(call: Call, state: State) -> None:
     assert call.cov is not None
-    solver, (mean, matrix, var), momentum = call.problem.recipe.solver, call.buffers, call.hyper.momentum
+    solver, buffers = call.problem.solver, call.buffers
     state.clear_padding()
-    finite = screen(call.problem, call.cov)
-    update_running(mean, state["shift"] + state["delta"], finite, momentum)
-    if var is not None:
-        update_running(var, diagonal(call.cov).clamp_min(0), finite, momentum)
-    own = matrix.to(call.cov.dtype) if solver.owns_matrix and matrix is not None else None
+    update = Update(call, state, screen(call.problem, call.cov))
+    cov = (
+        call.cov if buffers.cov is None and buffers.var is None else call.cov.clone()
+    )  # solving may spoil it
+    own = None if buffers.matrix is None else buffers.matrix.to(cov.dtype)
     W, learnt = solver.solve(call.cov, own, call.hyper, state)
     if learnt is not None:
-        update_running(matrix, learnt, finite, 1.0)
-    elif not solver.owns_matrix:
-        update_running(matrix, W.mT, finite, momentum)
+        update.replace(buffers.matrix, learnt)
+    if buffers.var is not None:
+        update.blend(buffers.var, diagonal(cov).clamp_min(0))
+    update.blend(buffers.cov, cov)
+    update.finish(None if buffers.power is None else (cov @ W).mul_(W).sum((1, 2)))
     state["K"].copy_(_times_affine(W, call.weight))
 
 
 def read_running(call: Call, state: State) -> None:
-    mean, matrix, var = call.buffers
+    mean, matrix, var = call.buffers[:3]
     assert mean is not None and matrix is not None
     state.clear_padding()
     state["shift"].copy_(mean.view_as(state["shift"]))
@@ -43,10 +46,10 @@ def affine_gradients(call: Call, state: State) -> None:
     problem, recipe = call.problem, call.problem.recipe
     if call.dbias is not None:
         call.dbias.copy_(split(problem, call.sums)[1].flatten())
-    if call.dweight is not None and problem.samples == 0:  # W is NaN if no rank has a sample
+    if call.dweight is not None and call.samples == 0:  # W is NaN if no rank has a sample
         call.dweight.zero_()
     elif call.dweight is not None:
-        W = state["W"] if recipe.source is Source.RUNNING else recipe.solver.W(state)
+        W = state["W"] if recipe.solver is None else recipe.solver.W(state)
         C = cross_moment(problem, call.sums, whole_batch(call), state["count"])
         call.dweight.copy_(W.mT @ C if recipe.dense else (C * W).sum(1).flatten())
 
@@ -55,7 +58,7 @@ def backward(call: Call, state: State) -> None:
     batch = whole_batch(call)
     assert batch is not None
     dW = _times_affine(cross_moment(call.problem, batch, batch, state["count"]), call.weight, transpose=True)
-    call.B = call.problem.recipe.solver.differentiate(dW, state)
+    call.B = call.problem.solver.differentiate(dW, state)
 
 
 def whole_batch(call: Call) -> Tensor | None:
@@ -73,17 +76,6 @@ def screen(problem: Problem, cov: Tensor) -> Tensor | None:
         return None
     cov.masked_fill_(~finite.view(-1, 1, 1), torch.nan)
     return finite
-
-
-def update_running(buffer: Tensor | None, value: Tensor, finite: Tensor | None, momentum: float) -> None:
-    """Blends `value` (G, ...) into the buffer, for the groups whose batch was `finite`."""
-    if buffer is None:
-        return
-    old = buffer.view(value.shape)
-    value = value.to(old.dtype)
-    if finite is not None:
-        value = torch.where(finite.view(-1, *[1] * (value.dim() - 1)), value, old)
-    old.lerp_(value, momentum)
 
 
 def _times_affine(matrices: Tensor, weight: Tensor | None, transpose: bool = False) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..._core.operands import Needs
-from ..._core.problem import LARGEST_SIZE, TILE, Problem
+from ..._core.problem import TILE, Problem
 from ..._core.stages import Refusal, Stage, Stages, Step
 from .. import fused
 from . import gpu
@@ -29,9 +29,11 @@ def declines(problem: Problem, stage: Stage) -> Refusal | None:
 
 def lacks(problem: Problem, stage: Stage) -> Refusal | None:
     """Whether no kernel is meant to do the stage."""
+    if problem.recipe.activation or any(problem.buffers[3:]):
+        return Refusal("the kernels lack the running covariance and the activation")
     if fused.is_left_to_pytorch(problem.recipe, stage):
         return fused.NOT_FUSED
-    if problem.samples == 0 and stage > Stage.APPLY:
+    if problem.form.samples == 0 and stage > Stage.APPLY:
         return fused.NO_SAMPLE
     return None
 
@@ -52,10 +54,11 @@ def _forward() -> Any:
 def _limit(problem: Problem) -> str:
     if torch.float64 in (problem.weight, problem.bias):
         return f"a parameter is float64 and the input {problem.dtype}; give them one dtype"
-    if problem.samples > LARGEST_SIZE:
-        return "the batch has about 2³¹ samples per channel or more; split it"
-    if max(problem.strides) > LARGEST_SIZE:
-        return "a stride of the input is about 2³¹ or more; use channels-last, or smaller images"
+    if problem.form.oversized:
+        return (
+            "the batch has about 2³¹ samples per channel, or a stride that large; split it, or use "
+            "channels-last or smaller images"
+        )
     if problem.size > _WIDEST_GROUP:
         return f"a group has more than {_WIDEST_GROUP} channels; use more groups"
     if problem.size > TILE and not problem.padded:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..._core.layout import Strides
 from ..._core.operands import Needs
-from ..._core.problem import Problem, Source
+from ..._core.problem import Geometry, Problem, Source
 from ..._core.stages import Call, KernelFailure, Stage, Stages
 from .. import fused
 from . import failures, gpu
@@ -14,15 +14,19 @@ from . import failures, gpu
 FORCED_TILE = 0  # of the tiled solver: 32 or 64, or 0 to leave the choice to csrc/cuda/plan.cu
 
 
-def specification(problem: Problem, needs: Needs, dy_strides: Strides) -> dict[str, Any]:
+def specification(problem: Problem, geometry: Geometry, needs: Needs, dy_strides: Strides) -> dict[str, Any]:
     """The fields of Spec, in csrc/cuda/plan.h."""
-    recipe, device, (_, ld, width) = problem.recipe, gpu.index(problem.device), problem.state.shapes["K"]
+    recipe, device, (_, ld, width) = (
+        problem.recipe,
+        gpu.index(problem.device),
+        problem.largest_state.shapes["K"],
+    )
     return {
         "solver": int(fused.Fused.of(recipe)),
         "steps": fused.steps(recipe),
         "groups": problem.groups,
         "size": problem.size,
-        "geometry": _geometry(problem, dy_strides),
+        "geometry": _geometry(geometry, dy_strides),
         "ld": ld,
         "width": width,
         "sample_side": problem.sample_side,
@@ -30,7 +34,7 @@ def specification(problem: Problem, needs: Needs, dy_strides: Strides) -> dict[s
         "dense_affine": recipe.dense,
         "needs": needs,
         "dtypes": [str(dtype or problem.dtype) for dtype in (problem.dtype, problem.weight, problem.bias)],
-        "state": problem.state.offsets,
+        "state": problem.largest_state.offsets,
         "device": device,
         "multiprocessors": gpu.multiprocessors(device),
         "tile": FORCED_TILE,
@@ -38,15 +42,15 @@ def specification(problem: Problem, needs: Needs, dy_strides: Strides) -> dict[s
     }
 
 
-def variants(problem: Problem) -> set[tuple[str, int]]:
+def variants(problem: Problem, geometry: Geometry) -> set[tuple[str, int]]:
     """The name and shared memory of each kernel of a whole backward, which tell its compiled forms apart."""
-    fields = specification(problem, (True, True, True), problem.layout.dense_strides)
+    fields = specification(problem, geometry, (True, True, True), geometry.layout.dense_strides)
     return {(name, shared_bytes) for name, _, _, shared_bytes in gpu.extension().rehearse(**fields)}
 
 
-def _geometry(problem: Problem, dy_strides: Strides) -> tuple[Any, ...]:
-    layout = problem.layout
-    return layout.outer, layout.inner, dy_strides, problem.strides, layout.dense_strides
+def _geometry(geometry: Geometry, dy_strides: Strides) -> tuple[Any, ...]:
+    layout = geometry.layout
+    return layout.outer, layout.inner, dy_strides, geometry.strides, layout.dense_strides
 
 
 class Backward:
@@ -54,19 +58,19 @@ class Backward:
         self._device, self._stages, self._needs = gpu.index(problem.device), sum(stages), needs
         self._starts = stages[0] is Stage.GRAD_MOMENTS or problem.recipe.source is Source.RUNNING
         self._hands_on = stages[-1] is not Stage.GRAD_APPLY and not problem.sample_side
-        # The strides of the last dy, the `whiten._C.Plan` for them, and the size of its scratch memory.
-        self._made: tuple[Any, ...] = (None,)
+        # The last call's geometry and strides of dy, their `whiten._C.Plan`, and its scratch memory's size.
+        self._made: tuple[Any, ...] = (None, None)
 
     def run(self, call: Call) -> None:
         made = self._made
-        if made[0] != (strides := call.dy_strides):
-            made = self._made = strides, *self._make(call.problem, strides)
+        if made[0] != (sizes := (call.geometry, call.dy_strides)):
+            made = self._made = sizes, *self._make(call.problem, *sizes)
         _, native, scratch_size = made
         if self._starts:
             call.scratch = call.state.new_empty(scratch_size)
         assert call.scratch is not None
         if call.B is not None:  # from a solver that ran in PyTorch
-            size, ld = call.problem.size, call.problem.state.shapes["K"][1]
+            size, ld = call.problem.size, call.problem.largest_state.shapes["K"][1]
             _section(native, call.scratch, "B").zero_().view(-1, ld, ld)[:, :size, :size] = call.B
         tensors = call.dy, call.x, call.weight, call.state, call.scratch, call.dx, call.dweight, call.dbias
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
@@ -79,13 +83,12 @@ class Backward:
             if "exchange" in native.scratch_sections():
                 call.total = _section(native, call.scratch, "exchange")
 
-    def _make(self, problem: Problem, dy_strides: Strides) -> tuple[Any, int]:
+    def _make(self, problem: Problem, geometry: Geometry, dy_strides: Strides) -> tuple[Any, int]:
         try:
-            if (sibling := problem.shared.get(self._needs)) is None:
-                native = gpu.extension().Plan(**specification(problem, self._needs, dy_strides))
-                problem.shared[self._needs] = native
+            if (sibling := self._made[1]) is None:
+                native = gpu.extension().Plan(**specification(problem, geometry, self._needs, dy_strides))
             else:
-                native = sibling.resized(_geometry(problem, dy_strides))
+                native = sibling.resized(_geometry(geometry, dy_strides))
         except RuntimeError as error:
             raise KernelFailure(failures.explain(error)) from error
         return native, native.scratch_size()

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..._core.operands import Hyperparameters
-from ..._core.problem import Problem, State
-from ..._core.stages import Call, Stage, Stages
-from . import gpu
+from ..._core.problem import Problem
+from ..._core.stages import Call, KernelFailure, Stage, Stages, State
+from . import failures, gpu
 from .schedule import SIZES, TENSORS, Schedule
 
 _WRITTEN = tuple(name in ("mean", "matrix", "var") for name in TENSORS)  # of those that a caller owns
@@ -17,10 +17,8 @@ _WRITTEN = tuple(name in ("mean", "matrix", "var") for name in TENSORS)  # of th
 class Forward:
     def __init__(self, problem: Problem, stages: Stages) -> None:
         self._device = device = gpu.index(problem.device)
-        if (schedule := problem.shared.get("schedule")) is None:
-            hardware = gpu.multiprocessors(device), gpu.can_overlap(device)
-            schedule = problem.shared["schedule"] = Schedule(problem, *hardware)
-        self._schedule, self._series, self._sizes = schedule, schedule.series(stages), schedule.sizes(problem)
+        self._schedule = Schedule(problem, gpu.multiprocessors(device), gpu.can_overlap(device))
+        self._series = self._schedule.series(stages)
         self._starts, self._hands_on = (
             stages[0] in (Stage.MOMENTS, Stage.READ_RUNNING),
             stages[-1] is Stage.MOMENTS,
@@ -37,42 +35,41 @@ class Forward:
             call.y,
             call.weight,
             call.bias,
-            *call.buffers,
+            *call.buffers[:3],
             alpha_on_device,
             call.state,
             call.scratch,
         )
-        self._launch(call.problem, tensors, hyper)
+        self._launch(call, tensors, hyper)
         if self._hands_on:
             self._publish_moments(call)
 
-    def _launch(self, problem: Problem, tensors: tuple[Any, ...], hyper: Hyperparameters) -> None:
+    def _launch(self, call: Call, tensors: tuple[Any, ...], hyper: Hyperparameters) -> None:
         series, addresses = self._series, [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        sizes = self._schedule.sizes(call.geometry)
         try:
-            if series.native and series.native.run(
-                addresses, hyper, self._sizes, gpu.current_stream(self._device)
-            ):
+            if series.native and series.native.run(addresses, hyper, sizes, gpu.current_stream(self._device)):
                 return
         except RuntimeError as error:
-            raise series.failure(error, error.args[1]) from error
+            raise KernelFailure(failures.explain(error)) from error
         if any(address % 16 for address in addresses):
-            return self._launch_on_copies(problem, tensors, hyper)
+            return self._launch_on_copies(call, tensors, hyper)
         operands: dict[str, Any] = dict(
-            zip((*TENSORS, *hyper._fields, *SIZES), (*tensors, *hyper, *self._sizes), strict=True)
+            zip((*TENSORS, *hyper._fields, *SIZES), (*tensors, *hyper, *sizes), strict=True)
         )
         for sections, flat in (
-            (problem.state, operands["state"]),
+            (call.sections, operands["state"]),
             (self._schedule.scratch, operands["scratch"]),
         ):
             operands |= {name: sections.view(flat, name) for name in sections.shapes}
         with torch.cuda.device(self._device):
             series.run_through_jit(operands, self._device)
 
-    def _launch_on_copies(self, problem: Problem, tensors: tuple[Any, ...], hyper: Hyperparameters) -> None:
+    def _launch_on_copies(self, call: Call, tensors: tuple[Any, ...], hyper: Hyperparameters) -> None:
         """An address off a 16-byte boundary would compile to other kernels than those that were checked."""
         copies = tuple(t if t is None or t.data_ptr() % 16 == 0 else _moved(t) for t in tensors)
         try:
-            self._launch(problem, copies, hyper)
+            self._launch(call, copies, hyper)
         finally:
             for tensor, copy, written in zip(tensors, copies, _WRITTEN, strict=True):
                 if written and copy is not tensor:
@@ -83,8 +80,8 @@ class Forward:
         problem = call.problem
         cov = self._schedule.scratch.view(call.scratch, "cov")
         call.cov = cov[:, : problem.size, : problem.size]
-        if problem.samples == 0:
-            state = State(problem, call.state)
+        if call.samples == 0:
+            state = State(call)
             for moment in (state["count"], state["shift"], state["delta"], cov):
                 moment.zero_()
 

@@ -68,12 +68,7 @@ class Series:
                 self._compiled = compiled
                 self.native = gpu.extension().Sequence(loaded, device, gpu.launching(device))
         except Exception as error:  # each of Triton's stages has an error of its own
-            raise self.failure(error, len(compiled)) from error
-
-    def failure(self, error: Exception, launched: int) -> KernelFailure:
-        """A kernel that takes `momentum` blends the running statistics, and one that takes `alpha` steps."""
-        spent = {name for each in self.launches[:launched] for name in each.arguments} & {"momentum", "alpha"}
-        return KernelFailure(failures.explain(error), tuple(spent))
+            raise KernelFailure(failures.explain(error)) from error
 
     def _describe(self, launch: Launch, kernel: Any) -> tuple[Any, ...]:
         """The fields of a LoadedKernel, in csrc/cuda/sequence.h."""

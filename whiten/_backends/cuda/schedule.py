@@ -9,7 +9,7 @@ from triton import cdiv, next_power_of_2
 
 from ..._core.layout import Strides
 from ..._core.operands import Hyperparameters
-from ..._core.problem import TILE, Problem, Sections
+from ..._core.problem import TILE, Geometry, Problem, Sections
 from ..._core.stages import Stage, Stages
 from ..._solvers.newton_schulz import NewtonSchulz
 from ..fused import Fused
@@ -52,27 +52,27 @@ class Schedule:
     def __init__(self, problem: Problem, multiprocessors: int, overlap: bool) -> None:
         self._problem, self._multiprocessors = problem, multiprocessors
         self._suffix = "_bfloat16" if problem.dtype == torch.bfloat16 else ""
-        recipe, layout, size, strides = problem.recipe, problem.layout, problem.size, problem.strides
-        _, self._ld, width = problem.state.shapes["K"]
+        recipe, form, size, strides = problem.recipe, problem.form, problem.size, problem.form.strides
+        _, self._ld, width = problem.largest_state.shapes["K"]
         self._matrices = (problem.groups, self._ld, self._ld)
         self._tiles = cdiv(size, TILE)
         pack = max(TILE // size, 1)
         self._bands = cdiv(problem.groups, pack)
-        run = _run_length(layout.inner, strides)
-        pitches = layout.channels, strides[0], pack * size
+        run = _run_length(form.inner, strides)
+        pitches = form.channels, strides[0], pack * size
         self._vectors = run >= 4 if run else strides[1] == 1 and math.gcd(*pitches) % 16 == 0
         self._solver = Fused.of(recipe)
-        steps = recipe.solver if isinstance(recipe.solver, NewtonSchulz) else NewtonSchulz(0)
-        self._T = steps.T
+        iterates = isinstance(recipe.solver, NewtonSchulz)
+        self._T, schedule = (recipe.solver.T, recipe.solver.schedule) if iterates else (0, ())
         self._scratch: dict[str, tuple[int, ...]] = {}
         self._moment_split = self._apply_split = _Split(1, 1)
         operands = (*TENSORS, *Hyperparameters._fields, *SIZES)
         self._known: dict[str, Any] = {
             "s": None, "cov": None, "U": None, "D": None, "F": None, "V": None,
-            **{name: Operand(name) for name in (*operands, *problem.state.shapes)},
-            "channels": layout.channels, "groups": problem.groups, "ld": self._ld, "T": steps.T,
+            **{name: Operand(name) for name in (*operands, *problem.largest_state.shapes)},
+            "channels": form.channels, "groups": problem.groups, "ld": self._ld, "T": self._T,
             "SIZE": size, "PACK": pack, "TILES": self._tiles, "LD": self._ld, "WIDTH": width,
-            "STEPS": tuple(itertools.chain(*steps.schedule)), "FROBENIUS": self._solver is Fused.FROBENIUS,
+            "STEPS": tuple(itertools.chain(*schedule)), "FROBENIUS": self._solver is Fused.FROBENIUS,
             "RUN": run, "DENSE": recipe.dense, "OVERLAP": overlap,
         }  # fmt: skip
 
@@ -89,7 +89,7 @@ class Schedule:
 
         self.scratch = Sections(self._scratch)
         self._bindings = {name: (place, 0) for place, name in enumerate(operands)}
-        for flat, sections in (("state", problem.state), ("scratch", self.scratch)):
+        for flat, sections in (("state", problem.largest_state), ("scratch", self.scratch)):
             self._bindings |= {name: (TENSORS.index(flat), 4 * at) for name, at in sections.offsets.items()}
         self._series: dict[Stages, Series] = {}
 
@@ -99,11 +99,11 @@ class Schedule:
             self._series[stages] = Series(launches, self._bindings)
         return self._series[stages]
 
-    def sizes(self, problem: Problem) -> tuple[int, ...]:
+    def sizes(self, geometry: Geometry) -> tuple[int, ...]:
         """The values of SIZES."""
-        layout, samples = problem.layout, problem.samples
+        layout, samples = geometry.layout, geometry.samples
         programs = self._moment_split.programs(samples), self._apply_split.programs(samples)
-        return layout.outer, layout.inner, *problem.strides, samples, *programs
+        return layout.outer, layout.inner, *geometry.strides, samples, *programs
 
     def _reserve(self, **shapes: tuple[int, ...]) -> None:
         self._scratch |= shapes
@@ -130,7 +130,7 @@ class Schedule:
 
     def _moments(self) -> list[Launch]:
         self._reserve(cov=self._matrices)
-        if self._problem.samples == 0:
+        if self._problem.form.samples == 0:
             return []
         tile, across = self._streaming_tile("moments", 32), self._tiles
         if across > 1:  # a program then holds two blocks of samples
@@ -155,7 +155,7 @@ class Schedule:
         ]
 
     def _apply(self) -> list[Launch]:
-        if self._problem.samples == 0:
+        if self._problem.form.samples == 0:
             return []
         tile = self._streaming_tile("apply", 16 if self._tiles == 1 else 32)
         tiles = self._bands * self._tiles
@@ -167,7 +167,7 @@ class Schedule:
 
     def _solve(self) -> list[Launch]:
         problem, solver = self._problem, self._solver
-        if solver is Fused.ELSEWHERE:
+        if solver is Fused.PYTORCH:
             return []
         learns = solver in (Fused.KL, Fused.FROBENIUS)
         small = problem.size <= TILE
@@ -233,7 +233,7 @@ class Schedule:
         ]
 
     def _sample_side(self, running: bool) -> list[Launch]:
-        groups, ld, width = self._problem.state.shapes["K"]
+        groups, ld, width = self._problem.largest_state.shapes["K"]
         strips = groups * width // sample_side.STRIP.value
         self._known["Xc"] = Operand("K")
         self._reserve(variances=(strips,))

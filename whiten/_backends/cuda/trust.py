@@ -18,14 +18,14 @@ import torch
 import triton
 from torch import Tensor
 
-from ..._core.layout import Layout, alignment
+from ..._core.layout import alignment
 from ..._core.operands import Buffers, Hyperparameters
 from ..._core.plan import Plan
-from ..._core.problem import TILE, Problem, Recipe, Source
+from ..._core.problem import TILE, Geometry, Problem, Recipe, Source, geometry_of
 from ..._core.stages import KernelFailure, Refusal
 from ..._solvers.newton_schulz import NewtonSchulz
 from .. import blas, cuda
-from . import backward, failures, gpu, tiles
+from . import failures, gpu, tiles
 
 _TRIPS = 3  # of each streaming loop. Reported miscompilations need more than one.
 _TOLERANCE = 1e-4  # of the largest entry; plain TF32 products are ten times further off
@@ -43,14 +43,12 @@ def objection(problem: Problem) -> Refusal | None:
     """Why the kernels that this problem needs are not to be used, if they are not."""
     device, probes = gpu.index(problem.device), [_long_probe(problem)]
     # On the sample side, which of the backward's kernels run depends on the sample count.
-    variants = backward.variants(problem) if problem.sample_side else set()
+    variants = set()  # type: ignore[var-annotated]
     configuration = repr((probes[0], sorted(variants), gpu.launching(device), tiles.TILES))
     if configuration in verdicts:
         return verdicts[configuration]
     if repr(problem) in verdicts:
         return verdicts[repr(problem)]
-    if variants and not variants <= backward.variants(probes[0]):
-        probes.append(_probe(problem, probes[0].recipe, problem.layout.outer, problem.layout.inner))
     key = repr((configuration, gpu.identity(device), _software()))
     file = _folder() / hashlib.sha256(key.encode()).hexdigest()
     try:
@@ -58,7 +56,7 @@ def objection(problem: Problem) -> Refusal | None:
             if gpu.is_capturing(device):
                 return _CAPTURING
             with gpu.waiting_allowed(), _cublas_allowed():
-                mismatch = next(filter(None, map(_mismatch, probes)), "")
+                mismatch = next(filter(None, (_mismatch(*probe) for probe in probes)), "")
             _keep(file, mismatch)
     except torch.OutOfMemoryError as error:
         # All stages of a call must hear the same, and a loop must not empty the allocator's cache each step.
@@ -76,16 +74,16 @@ def objection(problem: Problem) -> Refusal | None:
     return verdicts[configuration]
 
 
-def _long_probe(problem: Problem) -> Problem:
+def _long_probe(problem: Problem) -> tuple[Problem, Geometry]:
     """A problem that compiles to the same kernels, and whose loops all make several trips.
 
     It depends on nothing that the kernels are not specialised on, such as the batch size, T or the ranks.
     """
-    recipe, channels = problem.recipe._replace(axis=1, process_group=""), problem.layout.channels
+    recipe, channels = problem.recipe._replace(axis=1, process_group=""), problem.form.channels
     if recipe.source is Source.RANKS:
         recipe = recipe._replace(source=Source.BATCH)
 
-    inner = _aligned_like(problem.layout.inner, 33)
+    inner = _aligned_like(problem.form.inner, 33)
     if problem.sample_side:
         outer = min(problem.size - 1, 5 * TILE + 33) // inner
     else:
@@ -101,13 +99,14 @@ def _long_probe(problem: Problem) -> Problem:
     return _probe(problem, recipe, outer, inner)
 
 
-def _probe(problem: Problem, recipe: Recipe, outer: int, inner: int) -> Problem:
-    channels = problem.layout.channels
-    inner_stride = _aligned_like(problem.strides[2], 2)
-    channel_stride = _aligned_like(problem.strides[1], inner * inner_stride)
-    strides = _aligned_like(problem.strides[0], channels * channel_stride), channel_stride, inner_stride
-    layout = Layout.of((outer, channels, inner), (channels * inner, inner, 1), 1)
-    return dataclasses.replace(problem, recipe=recipe, layout=layout, strides=strides)
+def _probe(problem: Problem, recipe: Recipe, outer: int, inner: int) -> tuple[Problem, Geometry]:
+    channels = problem.form.channels
+    inner_stride = _aligned_like(problem.form.strides[2], 2)
+    channel_stride = _aligned_like(problem.form.strides[1], inner * inner_stride)
+    strides = _aligned_like(problem.form.strides[0], channels * channel_stride), channel_stride, inner_stride
+    dense = geometry_of((outer, channels, inner), (channels * inner, inner, 1), 1, recipe.groups)
+    form = dense.form._replace(strides=problem.form.strides)
+    return dataclasses.replace(problem, recipe=recipe, form=form), dense._replace(strides=strides, form=form)
 
 
 def _aligned_like(value: int, least: int) -> int:
@@ -134,16 +133,16 @@ class _Unchecked:
     declines, prepare = staticmethod(cuda.lacks), staticmethod(cuda.prepare)
 
 
-def _mismatch(probe: Problem) -> str:
+def _mismatch(probe: Problem, geometry: Geometry) -> str:
     """What the kernels get wrong, or nothing. They run twice, since the first launch takes another route."""
     solver = probe.recipe.solver
     scaled = isinstance(solver, NewtonSchulz) and len(solver.schedule) > 1
     tolerance = _TOLERANCE * (_SCALED_STEPS if scaled and probe.recipe.source is Source.BATCH else 1)
     with torch.no_grad():
-        expected = _results(Plan(probe, (blas,)))
+        expected = _results(Plan(probe, (blas,)), geometry)
         kernels = Plan(probe, (_Unchecked(), blas), falls_back=False)
         for _ in range(2):
-            for name, found in _results(kernels).items():
+            for name, found in _results(kernels, geometry).items():
                 exact = expected[name].float()
                 error = float((found - exact).abs().max() / exact.abs().max())
                 if not error <= tolerance + 2 * torch.finfo(found.dtype).eps:
@@ -151,13 +150,13 @@ def _mismatch(probe: Problem) -> str:
     return ""
 
 
-def _results(plan: Plan) -> dict[str, Tensor]:
+def _results(plan: Plan, geometry: Geometry) -> dict[str, Tensor]:
     """One forward and backward, on the same numbers every time.
 
     They must let right kernels pass by a wide margin: the covariance is well conditioned, no result is near
     zero as a whole, and sums over the samples fit float16.
     """
-    problem, layout = plan.problem, plan.problem.layout
+    problem, layout = plan.problem, geometry.layout
     groups, size, channels = problem.groups, problem.size, layout.channels
     generator = torch.Generator(problem.device).manual_seed(0)
     random = functools.partial(torch.randn, generator=generator, device=problem.device, dtype=torch.float32)
@@ -165,10 +164,10 @@ def _results(plan: Plan) -> dict[str, Tensor]:
     # Strides of 1 can make samples overlap, so it is x's memory that is filled. Neighbouring channels
     # correlate.
     shape = layout.outer, channels, layout.inner
-    extent = 1 + sum((length - 1) * stride for length, stride in zip(shape, problem.strides, strict=True))
-    noise = random(extent + problem.strides[1])
-    x = (0.5 + noise[:extent] + 0.3 * noise[-extent:]).to(problem.dtype).as_strided(shape, problem.strides)
-    dy = layout.empty(x).copy_((0.5 * x + random(shape)) * problem.samples**-0.5)
+    extent = 1 + sum((length - 1) * stride for length, stride in zip(shape, geometry.strides, strict=True))
+    noise = random(extent + geometry.strides[1])
+    x = (0.5 + noise[:extent] + 0.3 * noise[-extent:]).to(problem.dtype).as_strided(shape, geometry.strides)
+    dy = layout.empty(x).copy_((0.5 * x + random(shape)) * geometry.samples**-0.5)
 
     matrices = random(2, groups, size, size) * (0.1 / size**0.5)
     matrices.diagonal(dim1=2, dim2=3).add_(1)
@@ -179,14 +178,16 @@ def _results(plan: Plan) -> dict[str, Tensor]:
     ]
     statistics = 0.1 * random(channels), matrices[1].clone(), 1 + random(channels).abs()
     buffers = Buffers(
-        *[t if present else None for t, present in zip(statistics, problem.buffers, strict=True)]
+        *[t if present else None for t, present in zip(statistics, problem.buffers[:3], strict=True)]
     )
     alpha = x.new_full((), 0.02, dtype=torch.float32) if problem.tensor_alpha else 0.02
-    eps = 0.2 * max(size / problem.samples, 1)  # few samples share the variance among few directions
+    eps = 0.2 * max(size / geometry.samples, 1)  # few samples share the variance among few directions
 
-    y, state = plan.forward(x, affine[0], affine[1], buffers, Hyperparameters(eps, 0.5, alpha, 0.9 * size))
+    call = plan.forward(
+        geometry, x, affine[0], affine[1], buffers, Hyperparameters(eps, 0.5, alpha, 0.9 * size)
+    )
     gradients = plan.backward(
-        dy, x, affine[0], affine[1], state, (True, bool(problem.weight), bool(problem.bias))
+        geometry, dy, x, affine[0], affine[1], call.state, (True, bool(problem.weight), bool(problem.bias))
     )
     names = (
         "the output",
@@ -195,7 +196,7 @@ def _results(plan: Plan) -> dict[str, Tensor]:
         "the bias's gradient",
         *(f"the running {f}" for f in Buffers._fields),
     )
-    return {name: t for name, t in zip(names, (y, *gradients, *buffers), strict=True) if t is not None}
+    return {name: t for name, t in zip(names, (call.y, *gradients, *buffers), strict=True) if t is not None}
 
 
 def _software() -> tuple[object, ...]:

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-NEWEST_FORMAT = 2  # 1, and the count of a cumulative average
+# 2 added the count of a cumulative average. 3 has it always, and the running covariance.
+NEWEST_FORMAT = 3
 
 
 def stored_width(stored: Mapping[str, Tensor]) -> int | None:
@@ -37,6 +38,12 @@ def as_parameter(tensor: Tensor, dense: bool) -> Tensor:
     return tensor.reshape(-1) if published else tensor
 
 
-def as_statistic(tensor: Tensor) -> Tensor:
+def as_statistic(tensor: Tensor, integer: bool) -> Tensor:
     """`assign=True` would keep the stored dtype and strides."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32)).contiguous()
+    return tensor.to(torch.long if integer else torch.promote_types(tensor.dtype, torch.float32)).contiguous()
+
+
+def prior_batches(mean: Tensor, count: Tensor | None, groups: int, least: int) -> Tensor:
+    """Statistics that have moved uncounted stand for `least` batches, or the next might wipe them."""
+    count = mean.new_zeros(groups, dtype=torch.long) if count is None else count
+    return torch.where((count == 0) & mean.any(), least, count)

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import compat
+
 
 def check(mask: Any, x: Tensor, axis: int) -> None:
     if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
@@ -21,9 +23,14 @@ def check(mask: Any, x: Tensor, axis: int) -> None:
         raise ValueError(f"input is on device {x.device}, but mask is on {mask.device}")
 
 
-@torch.compiler.disable(reason="batch statistics under a mask need its count; use fullgraph=False")
 def positions(mask: Tensor, alone: bool) -> Tensor:
     """The flat indices of the valid positions, for which the host waits. `alone`: no other rank adds any."""
+    compat.break_graph("batch statistics under a mask need its count; use fullgraph=False")
+    return _positions(mask, alone)
+
+
+@compat.never_compiled
+def _positions(mask: Tensor, alone: bool) -> Tensor:
     found = mask.flatten().nonzero().squeeze(1)
     if alone and len(found) == 1:
         raise ValueError("Expected more than 1 value per channel when training, but mask leaves only one")

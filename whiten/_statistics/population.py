@@ -7,11 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _backends
-from .._solvers.base import Solver
-from .._solvers.newton_schulz import NewtonSchulz
-from . import plan
-from .problem import Recipe, Source, State
+from .._core import direct
 
 
 @dataclass(frozen=True)
@@ -41,7 +37,7 @@ class Population:
         count = x.numel() // x.shape[axis]
         if count == 0:
             return cls.empty(groups, x.shape[axis] // groups, x.device)
-        return cls(count, *_moments(x.double() if dtype == torch.float64 else x, axis, groups))
+        return cls(count, *direct.moments(x.double() if dtype == torch.float64 else x, axis, groups))
 
     def __add__(self, other: "Population") -> "Population":
         if other.count == 0:
@@ -68,25 +64,6 @@ class Population:
 
     def is_finite(self) -> bool:
         return bool(self.mean.isfinite().all() & self.cov.isfinite().all())
-
-
-class _InFloat64(Solver):
-    """Asks for float64 moments, so that PyTorch's taking them is no fallback. It solves nothing."""
-
-    dtype = torch.float64
-
-
-def _moments(x: Tensor, axis: int, groups: int) -> tuple[Tensor, Tensor]:
-    """The float64 mean (G, c) and biased covariance (G, c, c) of one batch that is not empty."""
-    # The fast first stage. As for ranks, the moments are those of the feature side, whatever the solver.
-    solver = _InFloat64() if x.dtype == torch.float64 else NewtonSchulz(0)
-    recipe, x = Recipe(solver, Source.RANKS, groups, axis), x.resolve_neg()
-    problem = plan.describe(recipe, x, None, None, (False, False, False), False, _backends.pads(recipe, x))
-    call = plan.find(problem).moments(x)
-    state, device = State(problem, call.state), _with_float64(x.device)
-    assert call.cov is not None
-    shift, delta, cov = (part.to(device).double() for part in (state["shift"], state["delta"], call.cov))
-    return shift + delta, (cov + cov.mT).mul_(0.5)
 
 
 def _with_float64(device: torch.device) -> torch.device:

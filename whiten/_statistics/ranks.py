@@ -1,13 +1,15 @@
 """Statistics over several ranks: one collective between the moments and the solve, each way."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import compat
-from .problem import Problem
+from .._core import compat
+from .._core.problem import Problem
 
 
 def group_name(sync: bool, process_group: Any) -> str:
@@ -16,6 +18,29 @@ def group_name(sync: bool, process_group: Any) -> str:
         return ""
     group: Any = dist.group.WORLD if process_group is None else process_group
     return group.group_name if dist.get_world_size(group) > 1 else ""
+
+
+def gather_objects(value: Any, name: str) -> list[Any]:
+    """Every rank's value, in the order of the ranks of the group with this `group_name`."""
+    if not name:
+        return [value]
+    group = compat.process_group(name)
+    values = [None] * group.size()
+    dist.all_gather_object(values, value, group=group)
+    return values
+
+
+@contextlib.contextmanager
+def failing_together(task: str, name: str) -> Iterator[None]:
+    """An error on one rank of the group with this `group_name` is one on all, so that none waits for it."""
+    try:
+        yield
+    except Exception as error:
+        gather_objects(repr(error), name)
+        raise
+    for rank, message in enumerate(gather_objects(None, name)):
+        if message is not None:
+            raise RuntimeError(f"{task} failed on rank {rank}: {message}")
 
 
 def sum_in_place(tensor: Tensor, name: str) -> None:
@@ -33,23 +58,23 @@ def merge_moments(problem: Problem, count: Tensor, shift: Tensor, delta: Tensor,
     """Replaces this rank's moments by those of all ranks together. An empty rank brings zeros."""
     messages = _gather(_pack(count, shift, delta, cov), problem.recipe.process_group)
     merged = _merge(messages, problem.groups, problem.size)
-    if problem.samples < 2:
+    if problem.form.samples < 2:
         _check_total(merged[0])
     for local, total in zip((count, shift, delta, cov), merged, strict=True):
         local.copy_(total)
 
 
-def centre(X: Tensor, name: str) -> tuple[Tensor, Tensor, Tensor]:
-    """The reference's moments of X (G, m, c) over all ranks, differentiably: Xc, the mean, the covariance."""
+def centre(X: Tensor, name: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The reference's moments of X (G, m, c) over all ranks, differentiably: Xc, count, mean, covariance."""
     groups, m, size = X.shape
     shift = X.detach().sum(1, keepdim=True) / max(m, 1)
     shifted = X - shift
     delta = shifted.sum(1, keepdim=True) / max(m, 1)
     Xc = shifted - delta
     message = _pack(X.new_ones(1) * m, shift, delta, Xc.mT @ Xc / max(m, 1))
-    _, shift, delta, cov = _merge(_gather_differentiably(message, name, m), groups, size)
+    count, shift, delta, cov = _merge(_gather_differentiably(message, name, m), groups, size)
     shift, delta = shift.detach().unsqueeze(1), delta.unsqueeze(1)
-    return X - shift - delta, shift + delta, cov
+    return X - shift - delta, count, shift + delta, cov
 
 
 def _pack(*moments: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""Where a layer's statistics come from, and how they are kept."""

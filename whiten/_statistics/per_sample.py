@@ -1,0 +1,41 @@
+"""Each sample's own statistics: N samples of C channels are one of N·C channels, in N times the groups."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.problem import Recipe, Source
+
+
+def whiten(
+    by_batch: Callable[..., Tensor],
+    recipe: Recipe,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    *others: Any,
+) -> Tensor:
+    """`by_batch` takes the same arguments as this, and whitens by the statistics of the batch."""
+    axis = recipe.axis % x.dim()
+    if x.dim() < 3 or axis == 0:
+        raise ValueError(
+            "InstanceWhitening needs an axis of samples first, one of channels and at least one of "
+            f"positions, got shape {tuple(x.shape)} with channel_axis={recipe.axis}"
+        )
+    if x.numel() == 0:
+        return by_batch(recipe._replace(source=Source.BATCH), x, weight, bias, *others)
+    samples, planes = int(x.shape[0]), x.movedim(axis, 1)
+    if x.numel() == samples * x.shape[axis]:
+        raise ValueError(f"Expected more than 1 position in each sample, got input size {tuple(x.shape)}")
+    weight, bias = (None if p is None else p.repeat(samples, *[1] * (p.dim() - 1)) for p in (weight, bias))
+
+    recipe = recipe._replace(source=Source.BATCH, groups=samples * recipe.groups, axis=1)
+    if x.stride(axis) == 1:  # no strides merge the samples with these channels, so whole rows are moved
+        rows = planes.flatten(2).permute(2, 0, 1)
+        y = by_batch(recipe, rows.flatten(1), weight, bias, *others).view(rows.shape).permute(1, 2, 0)
+    else:
+        y = by_batch(recipe, planes.flatten(2).flatten(0, 1)[None], weight, bias, *others)
+    y = y.reshape(planes.shape).movedim(1, axis)
+    return y if y.stride() == x.stride() else torch.empty_like(x).copy_(y)

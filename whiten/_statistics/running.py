@@ -1,0 +1,121 @@
+"""Keeps `running_wm`, which evaluation reads, in step with the running covariance, which training moves.
+
+Whether they are in step is itself a buffer, the checksum of the covariance that was last solved. So it stays
+true through whatever copies, averages, broadcasts or replays the buffers without the layer's knowledge.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .._core import compat, operators
+from .._solvers.base import Solver
+from . import activity, ridge
+
+
+class Running(NamedTuple):
+    matrix: Tensor  # (G, c, c), to act on a column
+    checksum: Tensor  # (G,), int64
+    cov: Tensor  # (G, c, c)
+    power: Tensor  # (G,)
+    samples: Tensor  # (G,); while it is zero, the covariance holds no data and is not solved
+    colouring: Tensor | None  # (G, c, c), which follows W
+
+
+NAMES = ("running_wm", "solved_checksum", "running_cov", "running_power", "running_samples", "colouring")
+
+_compared = WeakIdKeyDictionary()  # an accelerator's checksum → all that the host knew when it last compared
+
+
+def checksum(cov: Tensor, power: Tensor) -> Tensor:
+    """A sum of the bits, which is the same on every device and after a cast to float64."""
+    bits = cov.detach().float().view(torch.int32).sum((-2, -1), dtype=torch.int32)
+    return bits.long() + power.detach().float().view(torch.int32)
+
+
+def refresh(running: Running, solver: Solver, eps: float) -> None:
+    """Solves the groups whose covariance has changed. The host waits for the device to say which."""
+    if running.cov.is_meta or running.cov.numel() == 0 or activity.is_capturing(running.cov):
+        return
+    if not torch.equal(checksum(running.cov, running.power), running.checksum):
+        _solve(running, solver, eps, waits=True)
+
+
+def refresh_for_evaluation(running: Running, solver: Solver, eps: float, frozen: bool) -> None:
+    """`refresh` as PyTorch's mode allows. A graph takes a `frozen` layer's matrix as it is."""
+    if compat.is_traced():
+        if not frozen:
+            torch.ops.whiten.refresh(*running, operators.encode(solver), eps)
+    elif compat.in_function_transform():  # whose tensors may be wrapped, and stacked for several models
+        with compat.outside_function_transforms():
+            unwrapped = Running._make(None if t is None else torch.func.debug_unwrap(t) for t in running)
+            _refresh_lazily(unwrapped, solver, eps)
+    elif activity.is_capturing(running.cov):
+        if not frozen:  # no Python runs between its replays and those of a graph that trains
+            _solve(running, solver, eps, waits=False)
+    elif not torch.jit.is_tracing():  # which has asked for the state dict already
+        _refresh_lazily(running, solver, eps)
+
+
+def refresh_unseen(running: Running, solver: Solver, eps: float) -> None:
+    """`refresh` of real tensors during an export. Tracing is per thread, so another thread escapes it."""
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(refresh, running, solver, eps).result()
+
+
+def _refresh_lazily(running: Running, solver: Solver, eps: float) -> None:
+    """Spares an accelerator the wait while nothing has trained, and nothing has written to the statistics."""
+    if running.cov.is_cpu:
+        return refresh(running, solver, eps)
+    known = activity.steps, running.cov.data_ptr(), *map(compat.write_count, running[2:4])
+    if activity.replayed or _compared.get(running.checksum) != known:
+        refresh(running, solver, eps)
+        _compared[running.checksum] = known
+
+
+def _solve(running: Running, solver: Solver, eps: float, waits: bool) -> None:
+    matrix, now = running.matrix, checksum(running.cov, running.power)
+    with torch.inference_mode():  # which may write to any tensor
+        cov, power, samples = (in_float64(t) for t in running[2:5])
+        finite = cov.isfinite().all((-2, -1), keepdim=True)
+        cov = torch.where(finite, cov, 0).flatten(0, -3)
+        solve = ridge.solve if waits else ridge.solve_without_waiting
+        W = solve(solver, cov, power.flatten(), samples.flatten(), eps).reshape(matrix.shape)
+        W = coloured(torch.where(finite, W, torch.nan), running.colouring)
+        stale = (now != running.checksum) & (running.samples > 0)
+        matrix.copy_(torch.where(stale[..., None, None], W.mT.to(matrix.dtype).to(matrix.device), matrix))
+        running.checksum.copy_(now)
+
+
+def adopt(running: Running, W: Tensor | None, cov: Tensor, power: Tensor, samples: float) -> None:
+    """Sets the statistics, with W as their solution. Without a W, the matrix stays, and counts as solved."""
+    for buffer, value in ((running.cov, cov), (running.power, power)):
+        buffer.copy_(value.to(buffer.dtype))
+    running.samples.fill_(samples)
+    running.checksum.copy_(checksum(running.cov, running.power))
+    if W is not None:
+        running.matrix.copy_(coloured(W, running.colouring).mT.to(running.matrix.dtype))
+
+
+def coloured(W: Tensor, colouring: Tensor | None) -> Tensor:
+    return W if colouring is None else W @ in_float64(colouring)
+
+
+def in_float64(tensor: Tensor) -> Tensor:
+    """On the CPU if the tensor's own device lacks it."""
+    return (tensor.detach().cpu() if tensor.is_mps else tensor.detach()).double()
+
+
+@torch.library.custom_op(
+    "whiten::refresh",
+    mutates_args=("matrix", "checksum"),
+    schema="(Tensor(a!) matrix, Tensor(b!) checksum, Tensor cov, Tensor power, Tensor samples, "
+    "Tensor? colouring, str solver, float eps) -> ()",
+    tags=(torch.Tag.cudagraph_unsafe,),  # type: ignore[attr-defined]
+)
+def _refresh(*arguments: object) -> None:
+    *tensors, solver, eps = arguments
+    refresh_for_evaluation(Running._make(tensors), operators.decode(solver), eps, frozen=False)  # type: ignore[arg-type]
