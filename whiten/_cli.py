@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from . import SWBN, CholeskyNorm, InstanceWhitening, IterNorm, ZCANorm, __version__, _backends
 
 _TOLERANCE = 1e-5  # relative; half precision is allowed twice the error of rounding the exact result
+_SOLVED_LATER = ("running_wm", "solved_checksum")  # the buffers that no call writes
 
 
 class _Case(NamedTuple):
@@ -29,6 +30,7 @@ class _Case(NamedTuple):
 
 _BF16, _F16, _LAST = torch.bfloat16, torch.float16, torch.channels_last
 _SWBN = partial(SWBN, alpha=1e-2)
+_RELU, _SILU = (partial(IterNorm, activation=name) for name in ("relu", "silu"))
 
 _CASES = (
     _Case("IterNorm, fewer samples than features", IterNorm, (40, 100)),
@@ -37,6 +39,9 @@ _CASES = (
     _Case("IterNorm, 3 groups, odd sizes", partial(IterNorm, num_groups=3), (3, 72, 5, 7), _F16),
     _Case("IterNorm, channels-last, dense", partial(IterNorm, affine="dense"), (4, 64, 8, 8), _BF16, _LAST),
     _Case("IterNorm, evaluation", IterNorm, (40, 80), training=False),
+    _Case("IterNorm + ReLU, 4 groups", partial(_RELU, num_groups=4), (4, 64, 8, 8), _BF16),
+    _Case("IterNorm + SiLU, few samples", _SILU, (40, 100)),
+    _Case("IterNorm + ReLU, evaluation, 2 groups", partial(_RELU, num_groups=2), (40, 24), training=False),
     _Case("SWBN, NCHW", _SWBN, (4, 64, 8, 8), _BF16),
     _Case("SWBN, dense, Frobenius", partial(_SWBN, affine="dense", criterion="fro"), (200, 80)),
     _Case("ZCANorm (trains on the portable path)", ZCANorm, (200, 24)),
@@ -48,8 +53,8 @@ _CASES = (
 # multiprocessors, as an H100 has, each streaming loop makes three trips.
 _GPU_CASES = (
     _Case("IterNorm, long, NCHW", IterNorm, (52, 64, 32, 32)),
-    _Case("IterNorm, long, channels-last", IterNorm, (52, 64, 32, 32), torch.float32, _LAST),
-    _Case("IterNorm, long, NCHW", IterNorm, (52, 64, 32, 32), _BF16),
+    _Case("IterNorm + SiLU, long, channels-last", _SILU, (52, 64, 32, 32), torch.float32, _LAST),
+    _Case("IterNorm + ReLU, long, NCHW", _RELU, (52, 64, 32, 32), _BF16),
     _Case("IterNorm, long, channels-last", partial(IterNorm, num_groups=2), (52, 64, 32, 32), _F16, _LAST),
     _Case("SWBN, long, NCHW", partial(_SWBN, num_groups=4), (52, 64, 32, 32), _F16),
     _Case("SWBN, long, channels-last", _SWBN, (52, 64, 32, 32), _BF16, _LAST),
@@ -57,7 +62,12 @@ _GPU_CASES = (
     _Case("IterNorm, 320 features", IterNorm, (4000, 320)),
     _Case("IterNorm, 576 features", IterNorm, (1200, 576)),
     _Case("IterNorm, few samples, wide", IterNorm, (40, 1100), _BF16),
-    _Case("IterNorm, few samples, 44 groups", partial(IterNorm, num_groups=44), (70, 44 * 80), _F16),
+    _Case("IterNorm + ReLU, few samples, 44 groups", partial(_RELU, num_groups=44), (70, 44 * 80), _F16),
+    *(
+        _Case(f"IterNorm + ReLU, 80 channels, {name}", _RELU, (4, 80, 8, 8), dtype, memory_format)
+        for name, memory_format in (("NCHW", torch.contiguous_format), ("channels-last", _LAST))
+        for dtype in (torch.float32, _BF16, _F16)
+    ),
 )
 
 
@@ -122,7 +132,7 @@ def _applies(case: _Case, device: torch.device) -> bool:
 
 def _report(case: _Case, device: torch.device) -> bool:
     label = (
-        f"  {case.name:<40} {'×'.join(map(str, case.shape)):<12} {str(case.dtype).removeprefix('torch.'):<9}"
+        f"  {case.name:<44} {'×'.join(map(str, case.shape)):<12} {str(case.dtype).removeprefix('torch.'):<9}"
     )
     try:
         comparisons = _compare(case, device)
@@ -149,6 +159,10 @@ def _compare(case: _Case, device: torch.device) -> list[tuple[str, float, float]
         layer(x)  # so that the buffers are not the identity
     reference = copy.deepcopy(layer.train(case.training)).double()
     layer.fused = True  # type: ignore[assignment]
+    if getattr(layer, "activation", None) == "relu":  # rounding decides on which side of zero these fall
+        linear = copy.deepcopy(reference)
+        linear.activation = None  # type: ignore[assignment]
+        dy.masked_fill_(linear(x.double()).abs() < 1e-3, 0)
     exact = _step(reference, x.double(), dy.double())
     layer, x, dy = layer.to(device), x.to(device), dy.to(device)
     first, second = _step(copy.deepcopy(layer), x, dy), _step(layer, x, dy)  # launched in different ways
@@ -168,8 +182,9 @@ def _step(layer: nn.Module, x: Tensor, dy: Tensor) -> dict[str, Tensor]:
     inputs = {"input": x, **dict(layer.named_parameters())}
     gradients = torch.autograd.grad(y, list(inputs.values()), dy)
     named = {f"the {name} gradient": gradient for name, gradient in zip(inputs, gradients, strict=True)}
-    return {"the output": y.detach(), **named, **dict(layer.named_buffers())}
+    statistics = {name: buffer for name, buffer in layer.named_buffers() if name not in _SOLVED_LATER}
+    return {"the output": y.detach(), **named, **statistics}
 
 
 def _error(value: Tensor, exact: Tensor) -> float:
-    return float((value.cpu().double() - exact).norm() / exact.norm())
+    return float((value.cpu().double() - exact).norm() / exact.double().norm())

@@ -9,63 +9,23 @@ struct ApplyShared {
   using Share = Slice<Element, kChannelsLast>;
   using Scalar = typename Share::Scalar;
   using Matrix = Panel<Scalar, Depth::kAlongRows, kTile, kTile>;
-  static constexpr Depth kDepth = kChannelsLast ? Depth::kAlongRows : Depth::kDownColumns;
-  static constexpr int kResultPitch = kTile + (kChannelsLast ? 8 : 4);  // free of bank conflicts
 
   Matrix K, B;
   union {
     struct {
-      Panel<Scalar, kDepth, kTile, kTile, Share::kExact> dy;
-      Panel<Scalar, kDepth, kTile, kTile> x;
+      Panel<Scalar, Share::kChannelDepth, kTile, kTile, Share::kExact> dy;
+      Panel<Scalar, Share::kChannelDepth, kTile, kTile> x;
     } panels;
-    alignas(16) float result[kTile][kResultPitch];
+    ResultTile<Share> result;
   };
 };
-
-// The mean of the input, in the two parts that the forward kept.
-template <class Share>
-struct Centre {
-  typename Share::PerChannel shift, delta;
-
-  __device__ __forceinline__ void load(const Call& call, Range channels) {
-    shift.load(call.state.shift, channels);
-    delta.load(call.state.delta, channels);
-  }
-
-  // Row r of Xc.
-  __device__ __forceinline__ void get(const Share& x, int r, float (&values)[Share::kWidth]) {
-    x.get(r, values);
-#pragma unroll
-    for (int e = 0; e < Share::kWidth; ++e) values[e] = (values[e] - shift(r, e)) - delta(r, e);
-  }
-};
-
-// Stages a tile of the block-diagonal matrix whose blocks are the (G, ld, ld) array `matrices`.
-template <class Share, class Matrix>
-__device__ __forceinline__ void stage_matrix(const Call& call, Matrix& panel, const float* matrices,
-                                             Range rows, Range columns) {
-  constexpr int kQuads = Share::kWidth / 4;  // in a row
-  Quad quads[Share::kRows * kQuads];
-  load_quads(quads, call.ld % 4 == 0, [&](int i) {
-    const int row = Share::row(i / kQuads), channel = rows.first + row;
-    const int group = call.size.quotient(channel), start = group * call.size.value;
-    return QuadOfRow{matrices + (int64_t{group} * call.ld + channel - start) * call.ld,
-                     columns.first + Share::column(i % kQuads * 4) - start, row < rows.count ? call.ld : 0};
-  });
-#pragma unroll
-  for (int r = 0; r < Share::kRows; ++r) {
-    float values[Share::kWidth];
-#pragma unroll
-    for (int e = 0; e < Share::kWidth; ++e) values[e] = quads[r * kQuads + e / 4][e % 4];
-    panel.store(Share::row(r), Share::column(), values);
-  }
-}
 
 // A block writes one tile of channels for every `apply_splits`-th tile of samples. It starts from the last,
 // which the moments have just left in L2. A band of one chunk keeps K and B in shared memory throughout.
 //
 // A 16-bit dY goes into the product as it is, which saves the low part, and mean(dY) Kᵀ comes off afterwards.
 // SWBN's B is diagonal, so its X bypasses the tensor cores. In evaluation there is neither a mean nor a B.
+// With one chunk, a thread writes only the elements that it has read, so dY may lie in dX's memory.
 template <class Element, bool kChannelsLast>
 __global__ void __launch_bounds__(kStreamThreads, kResidentStreamBlocks)
     apply_kernel(const __grid_constant__ Call call) {
@@ -80,7 +40,6 @@ __global__ void __launch_bounds__(kStreamThreads, kResidentStreamBlocks)
   const int own_chunk = peel(index, call.chunks), band = peel(index, call.bands);
   const int first_tile = call.sample_tiles() - 1 - index;
   const Range outputs = channels_of(call, band, own_chunk);
-  const int row = warp_index() % 2 * kWarpTile, column = warp_index() / 2 * kWarpTile;  // sample, channel
 
   Share x, dy;
   dy.load(call, call.dy, samples_of(call, first_tile), channels_of(call, band, 0));
@@ -130,44 +89,25 @@ __global__ void __launch_bounds__(kStreamThreads, kResidentStreamBlocks)
       }
       if (next_tile >= 0) dy.load(call, call.dy, samples_of(call, next_tile), next_inputs);
 
-      // Groups that divide a warp's tile take nothing from the other half of the channels.
-      const bool halves = kWarpTile % call.size.value == 0;
-      const int end = column >= outputs.count ? 0 : halves ? column + kWarpTile : inputs.count;
-      constexpr int kSteps = kWarpTile / Shared::Matrix::kStep;
-      const auto add = [&](const auto& activation, const auto& matrix, int depth) {
-        if constexpr (Shared::Matrix::kTf32) {
-          sum.add<kSteps>(activation, row, matrix, column, depth);
-        } else {  // the bias of the tensor cores is far below the rounding of a bfloat16 dX
-          sum.accumulate<kSteps>(activation, row, matrix, column, depth);
-        }
-      };
-#pragma unroll 1
-      for (int depth = halves ? column : 0; depth < end; depth += kWarpTile) {
-        add(shared.panels.dy, shared.K, depth);
-        if (full_B) add(shared.panels.x, shared.B, depth);
-      }
+      const auto& panels = shared.panels;
+      add_band_product(call, sum, panels.dy, shared.K, inputs, outputs);
+      if (full_B) add_band_product(call, sum, panels.x, shared.B, inputs, outputs);
+      keep_groups_apart(call, sum, [&](int i, int j) {
+        return product_within_group(call, panels.dy, shared.K, i, j) +
+               (full_B ? product_within_group(call, panels.x, shared.B, i, j) : 0.0f);
+      });
       __syncthreads();
     }
 
-    sum.for_each_pair([&](int i, int j, float2 pair) {
-      if constexpr (kChannelsLast) {
-        reinterpret_cast<float2&>(shared.result[row + i][column + j]) = pair;
-      } else {
-        shared.result[column + j][row + i] = pair.x;
-        shared.result[column + j + 1][row + i] = pair.y;
-      }
-    });
+    shared.result.put(sum);
     __syncthreads();
     Share dx;
 #pragma unroll
     for (int r = 0; r < Share::kRows; ++r) {
       float values[Share::kWidth];
+      shared.result.get(r, values);
 #pragma unroll
-      for (int e = 0; e < Share::kWidth; e += 4) {
-        const Quad quad = load_shared(&shared.result[Share::row(r)][Share::column(e)]);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) values[e + i] = quad[i] - offset(r, e + i);
-      }
+      for (int e = 0; e < Share::kWidth; ++e) values[e] -= offset(r, e);
       if (diagonal_B) {
         float xc[Share::kWidth];
         centre.get(x, r, xc);

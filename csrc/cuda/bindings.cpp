@@ -34,6 +34,7 @@ Spec read_spec(const py::kwargs& fields) {
     field = fields[name].cast<std::remove_reference_t<decltype(field)>>();
   };
   spec.solver = static_cast<Solver>(fields["solver"].cast<int>());
+  spec.activation = static_cast<Activation>(fields["activation"].cast<int>());
   for (const auto& [a, b] : fields["steps"].cast<std::vector<std::pair<float, float>>>())
     spec.steps.push_back({a, b});
   spec.geometry = geometry_of(fields["geometry"].cast<GeometryFields>());
@@ -64,11 +65,11 @@ std::unique_ptr<Plan> make_plan(const py::kwargs& fields) {
   return std::make_unique<Plan>(spec);
 }
 
-void run_plan(const Plan& plan, uintptr_t dy, uintptr_t x, uintptr_t weight, uintptr_t state,
-              uintptr_t scratch, uintptr_t dx, uintptr_t dweight, uintptr_t dbias, uintptr_t stream,
-              int stages) {
+void run_plan(const Plan& plan, uintptr_t dy, uintptr_t x, uintptr_t weight, uintptr_t bias, uintptr_t state,
+              uintptr_t scratch, uintptr_t dx, uintptr_t dweight, uintptr_t dbias, uintptr_t gated,
+              uintptr_t stream, int stages) {
   const py::gil_scoped_release unlocked;  // a launch blocks once the stream's queue is full
-  plan.run({dy, x, weight, state, scratch, dx, dweight, dbias}, stream, stages);
+  plan.run({dy, x, weight, bias, state, scratch, dx, dweight, dbias, gated}, stream, stages);
 }
 
 using KernelFields =
@@ -95,14 +96,8 @@ bool run_sequence(const Sequence& sequence, const py::list& addresses, const py:
     std::memcpy(&operands.at(next++), &value, sizeof value);
   }
   for (const py::handle size : sizes) operands.at(next++) = size.cast<uint64_t>();
-  int launched = 0;
-  try {
-    const py::gil_scoped_release unlocked;
-    sequence.run(operands, stream, launched);
-  } catch (const std::runtime_error& error) {
-    PyErr_SetObject(PyExc_RuntimeError, py::make_tuple(error.what(), launched).ptr());
-    throw py::error_already_set();
-  }
+  const py::gil_scoped_release unlocked;
+  sequence.run(operands, stream);
   return true;
 }
 
@@ -117,6 +112,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("probe", &probe, py::arg("device"), py::call_guard<py::gil_scoped_release>(),
              "Empty if the kernels can run on the device, or else the error.");
 
+  module.def("exchange_capture_mode", &exchange_capture_mode, py::arg("mode"),
+             "Sets this thread's cudaStreamCaptureMode, and returns the one that it had.");
   module.def("can_overlap", &can_overlap, py::arg("device"), py::call_guard<py::gil_scoped_release>(),
              "Whether a kernel can be launched before the one that it depends on has ended.");
 
@@ -124,8 +121,7 @@ PYBIND11_MODULE(_C, module) {
       .def(py::init(&make_sequence), "Takes the fields of each LoadedKernel, the device and a Launching.")
       .def("run", &run_sequence,
            "Takes the operands, as addresses, floats and sizes, and the stream. Returns False, and launches "
-           "nothing, if an address is off a 16-byte boundary. A RuntimeError's second argument is the number "
-           "of kernels that were launched.");
+           "nothing, if an address is off a 16-byte boundary.");
 
   py::class_<Plan>(module, "Plan", py::module_local())
       .def(py::init(&make_plan), "Takes the fields of Spec, in plan.h, by keyword.")
@@ -135,8 +131,7 @@ PYBIND11_MODULE(_C, module) {
             return std::make_unique<Plan>(plan, geometry_of(fields));
           },
           "Takes the fields of a Geometry.")
-      .def("run", &run_plan,
-           "Takes dy, x, weight, state, scratch, dx, dweight, dbias, the stream and the stages.")
+      .def("run", &run_plan, "Takes the fields of Addresses, the stream and the stages.")
       .def("scratch_sections", &Plan::scratch_sections, "The (start, length) of each section, in floats.")
       .def("scratch_size", &Plan::scratch_size, "In floats.");
 }

@@ -1,6 +1,6 @@
 // The argument that every kernel takes, and the steps that make up a backward.
 //
-//   feature side:  moments.cu → solve_small.cu, or solve.cu (→ solve_tiled.cu) → apply.cu
+//   feature side:  (activation.cu →) moments.cu → solve_small.cu, or solve.cu (→ solve_tiled.cu) → apply.cu
 //   sample side:   sample_side.cu → solve_tiled.cu → sample_side.cu
 #pragma once
 
@@ -16,7 +16,7 @@ constexpr int kTile =
 // A block's share of the moments: a tile of C, then the sums of dY, then those of Xc.
 constexpr int kPartialSize = (kTile + 2) * kTile;
 
-struct Activation {
+struct Tensor {
   void* data;
   int64_t outer, channel, inner;  // strides
   bool vectorised;                // whether 16-byte pieces are contiguous and aligned
@@ -50,13 +50,15 @@ struct Scratch {
   float *S, *dQ, *dM[2], *dP[2];
   float* traces;  // (G, upper tiles): the terms of -2 τ dτ
 
-  // The sample side's centred dY, G = dYc γ and V = P_T dYc/√τ, each (G, ld, width).
+  // The sample side's centred dY, G = dYc γ and V = P_T dYc/√τ, each (G, ld, width). Until V is
+  // written, its place holds the gated dY.
   float *dYc, *G, *V;
   float* dweight_parts;  // (G, ld / tile, width)
 };
 
 struct Call {
   Solver solver;
+  Activation activation;
   Dtype dtype;
   int T;
   Step steps[kMostSteps];
@@ -74,8 +76,9 @@ struct Call {
   int moment_splits, apply_splits;  // blocks that share the samples of one tile, or the depth of one sum
   int tile;                         // of the tiled solver
 
-  Activation dy, x, dx;
-  Parameter weight, dweight, dbias;
+  Tensor dy, x, dx;
+  Tensor gated;  // dY ⊙ act'(z), with the strides of dx
+  Parameter weight, bias, dweight, dbias;
   State state;
   Scratch scratch;
 
@@ -98,12 +101,17 @@ struct Call {
   __device__ float gamma(int channel) const {
     return weight.data && !dense_affine ? load_as_float(weight.data, weight.dtype, channel) : 1.0f;
   }
+
+  __device__ float beta(int channel) const {
+    return bias.data ? load_as_float(bias.data, bias.dtype, channel) : 0.0f;
+  }
 };
 
 // Blocks of a streaming kernel on a multiprocessor: one multiplies while the other moves data.
 constexpr int kResidentStreamBlocks = 2;
 
-void enqueue_moments(const Call& call, Queue& queue);
+void enqueue_gate(const Call& call, Queue& queue);
+void enqueue_moments(const Call& call, bool gates, Queue& queue);
 void enqueue_solve(const Call& call, Queue& queue);
 void enqueue_small_solve(const Call& call, Queue& queue);
 void enqueue_apply(const Call& call, Queue& queue);

@@ -62,8 +62,8 @@ struct alignas(16) Vector {
 using Quad = Vector<float>;
 using Words = Vector<uint32_t>;
 
-// Global memory goes through intrinsics, because nvcc is free to take a plain vector access apart. Floats may
-// come from the kernel before, which overlaps this one, so only the activations' words count as read-only.
+// Global memory goes through intrinsics, because nvcc is free to take a plain vector access apart. Nothing
+// counts as read-only, since it may come from the kernel before, which overlaps this one.
 __device__ __forceinline__ Quad load_global(const float* address) {
   const float4 v = __ldcg(reinterpret_cast<const float4*>(address));
   return {v.x, v.y, v.z, v.w};
@@ -74,7 +74,7 @@ __device__ __forceinline__ void store_global(float* address, const Quad& v) {
 }
 
 __device__ __forceinline__ Words load_global_words(const void* address) {
-  const uint4 v = __ldg(static_cast<const uint4*>(address));
+  const uint4 v = __ldcg(static_cast<const uint4*>(address));
   return {v.x, v.y, v.z, v.w};
 }
 

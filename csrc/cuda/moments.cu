@@ -1,24 +1,45 @@
 // Moments on the feature side: C = Xcᵀ dY and the column sums, in one pass over X and dY.
-#include "stream.cuh"
+// For small groups that pass takes the activation's gradient too.
+#include "activation.cuh"
 
 namespace whiten {
 namespace {
 
 template <class Element, bool kChannelsLast>
-union MomentsShared {
+struct MomentsShared {
   using Share = Slice<Element, kChannelsLast>;
-  static constexpr Depth kDepth = kChannelsLast ? Depth::kDownColumns : Depth::kAlongRows;
+  using Steps = Gate<Element, kChannelsLast>;
   static constexpr int kSharers =
       kChannelsLast ? Share::kRowStep : Share::kLanes;  // threads with one channel
 
-  struct {
-    Panel<typename Share::Scalar, kDepth, kTile, kTile> x;
-    Panel<typename Share::Scalar, kDepth, kTile, kTile, Share::kExact> dy;
-  } panels;
-  struct {
-    float sums[kSharers][2 * kTile + 1];
-    float dy_sum[kTile], rest[kTile];
-  } ending;
+  union {
+    struct {
+      Panel<typename Share::Scalar, Share::kSampleDepth, kTile, kTile> x;
+      Panel<typename Share::Scalar, Share::kSampleDepth, kTile, kTile, Share::kExact> dy;
+    } panels;
+    struct {
+      float sums[kSharers][2 * kTile + 1];
+      float dy_sum[kTile], rest[kTile];
+    } ending;
+    typename Steps::Samples centred;
+  };
+  struct Gating {
+    typename Steps::Matrix K;
+    typename Steps::Result z;
+  } gating;  // last, since a launch that gates nothing leaves it out
+
+  // Gates a tile of dY, and keeps it for the apply step if there is one.
+  __device__ __forceinline__ void gate(const Call& call, const Share& x, Share& dy, Range samples,
+                                       Range channels) {
+    Steps::stage(call, centred, x, samples, channels);
+    __syncthreads();
+    WarpSum z;
+    Steps::multiply(call, z, centred, gating.K, channels, channels);
+    gating.z.put(z);
+    __syncthreads();
+    Steps::gate(call, dy, gating.z, channels);
+    if (call.needs_dx) dy.store(call, call.gated, samples, channels);
+  }
 };
 
 // The sums take X about a pivot, and the `rest` of the mean comes off at the end. Xc itself would lose the
@@ -43,7 +64,7 @@ struct Pivot {
 // the activation together, and the end of it is what stays in L2 for the apply step.
 template <class Element, bool kChannelsLast>
 __global__ void __launch_bounds__(kStreamThreads, kResidentStreamBlocks)
-    moments_kernel(const __grid_constant__ Call call) {
+    moments_kernel(const __grid_constant__ Call call, bool gates) {
   ptx::follow_previous_kernel();
   using Share = Slice<Element, kChannelsLast>;
   using Shared = MomentsShared<Element, kChannelsLast>;
@@ -62,6 +83,7 @@ __global__ void __launch_bounds__(kStreamThreads, kResidentStreamBlocks)
     dy.load(call, call.dy, samples_of(call, tile), dy_channels);
   };
   fetch(split);
+  if (gates) stage_matrix<Share>(call, shared.gating.K, call.state.K, x_channels, x_channels);
   typename Share::PerChannel pivot, x_sum, dy_sum;
 #pragma unroll
   for (int i = 0; i < Share::kChannels; ++i) {
@@ -75,6 +97,7 @@ __global__ void __launch_bounds__(kStreamThreads, kResidentStreamBlocks)
   for (int tile = split; tile < call.sample_tiles(); tile += call.moment_splits) {
     const int samples = samples_of(call, tile).count;
     samples_seen += samples;
+    if (gates) shared.gate(call, x, dy, samples_of(call, tile), x_channels);
 #pragma unroll
     for (int r = 0; r < Share::kRows; ++r) {
       float xc[Share::kWidth], gradient[Share::kWidth];
@@ -190,13 +213,14 @@ __global__ void __launch_bounds__(kReduceThreads)
 
 }  // namespace
 
-void enqueue_moments(const Call& call, Queue& queue) {
+void enqueue_moments(const Call& call, bool gates, Queue& queue) {
   const int64_t tiles = int64_t{call.bands} * call.chunks * call.chunks;
   with_stream_format(call, [&](auto element, auto channels_last) {
     using Element = decltype(element);
     constexpr bool kChannelsLast = decltype(channels_last)::value;
+    using Shared = MomentsShared<Element, kChannelsLast>;
     queue.launch("moments", moments_kernel<Element, kChannelsLast>, tiles * call.moment_splits,
-                 kStreamThreads, sizeof(MomentsShared<Element, kChannelsLast>), call);
+                 kStreamThreads, sizeof(Shared) - (gates ? 0 : sizeof(typename Shared::Gating)), call, gates);
   });
 
   int sharers = 1;

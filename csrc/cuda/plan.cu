@@ -53,6 +53,7 @@ Call describe_call(const Spec& spec) {
   if (spec.steps.size() > kMostSteps) throw std::invalid_argument("whiten: too many Newton-Schulz steps");
   Call call = {};
   call.solver = spec.solver;
+  call.activation = spec.activation;
   call.dtype = spec.dtype;
   call.T = static_cast<int>(spec.steps.size());
   std::copy(spec.steps.begin(), spec.steps.end(), call.steps);
@@ -69,7 +70,7 @@ Call describe_call(const Spec& spec) {
   call.dense_affine = spec.dense_affine;
   call.batch_centred = spec.solver != Solver::kRunning && (!spec.synchronised || spec.needs_dx);
   call.weight.dtype = call.dweight.dtype = spec.weight_dtype;
-  call.dbias.dtype = spec.bias_dtype;
+  call.bias.dtype = call.dbias.dtype = spec.bias_dtype;
 
   call.band_size = std::clamp(kTile / spec.size, 1, spec.groups) * spec.size;
   call.bands = ceil_div(call.channels, call.band_size);
@@ -91,12 +92,12 @@ Call describe_call(const Spec& spec) {
     call.apply_splits = choose_splits(columns, call.sample_tiles(), capacity);
   }
 
-  const auto activation = [&](const Strides& strides) {
-    return Activation{nullptr, strides[0], strides[1], strides[2], suits_vectors(call, strides)};
+  const auto tensor = [&](const Strides& strides) {
+    return Tensor{nullptr, strides[0], strides[1], strides[2], suits_vectors(call, strides)};
   };
-  call.dy = activation(geometry.dy_strides);
-  call.x = activation(geometry.x_strides);
-  call.dx = activation(geometry.dx_strides);
+  call.dy = tensor(geometry.dy_strides);
+  call.x = tensor(geometry.x_strides);
+  call.dx = call.gated = tensor(geometry.dx_strides);
   return call;
 }
 
@@ -192,14 +193,16 @@ struct Plan::Impl {
 
   Call bind(const Addresses& addresses) const {
     Call call = blank;
-    const auto point = [](Activation& tensor, uintptr_t address) {
+    const auto point = [](Tensor& tensor, uintptr_t address) {
       tensor.data = reinterpret_cast<void*>(address);
       tensor.vectorised = tensor.vectorised && address % 16 == 0;
     };
     point(call.dy, addresses.dy);
     point(call.x, addresses.x);
     point(call.dx, addresses.dx);
+    point(call.gated, addresses.gated);
     call.weight.data = reinterpret_cast<void*>(addresses.weight);
+    call.bias.data = reinterpret_cast<void*>(addresses.bias);
     call.dweight.data = reinterpret_cast<void*>(addresses.dweight);
     call.dbias.data = reinterpret_cast<void*>(addresses.dbias);
     for (const auto& [field, offset] : state_offsets) call.state.*field = floats_at(addresses.state, offset);
@@ -211,9 +214,15 @@ struct Plan::Impl {
   }
 
   void enqueue(const Addresses& addresses, int stages, Queue& queue) const {
-    const Call call = bind(addresses);
+    Call call = bind(addresses);
     if (spec.sample_side) return enqueue_sample_side(call, queue);
-    if (stages & kGradMoments && needs_moments(call)) enqueue_moments(call, queue);
+    const bool gates = stages & kGradActivation && call.activation != Activation::kNone;
+    const bool sums = stages & kGradMoments && needs_moments(call),
+               gates_in_moments = gates && sums && !call.tiled();
+    if (gates_in_moments) enqueue_moments(call, true, queue);
+    if (gates && !gates_in_moments) enqueue_gate(call, queue);
+    if (gates) call.dy = call.gated;
+    if (sums && !gates_in_moments) enqueue_moments(call, false, queue);
     if (stages & kGradAffine && needs_moments(call)) enqueue_solve(call, queue);  // a fused solver's B too
     if (stages & kGradApply && call.needs_dx) enqueue_apply(call, queue);
   }
@@ -244,9 +253,10 @@ void Plan::run(const Addresses& addresses, uintptr_t stream, int stages) const {
   };
   const auto target = reinterpret_cast<cudaStream_t>(stream);
   if (!launching.replay) return enqueue(target);
-  const auto [dy, x, weight, state, scratch, dx, dweight, dbias] = addresses;
-  impl_->replays.run({dy, x, weight, state, scratch, dx, dweight, dbias, static_cast<uint64_t>(stages)},
-                     target, enqueue);
+  const auto [dy, x, weight, bias, state, scratch, dx, dweight, dbias, gated] = addresses;
+  const uint64_t which = stages;
+  impl_->replays.run({dy, x, weight, bias, state, scratch, dx, dweight, dbias, gated, which}, target,
+                     enqueue);
 }
 
 const std::map<std::string, Span>& Plan::scratch_sections() const { return impl_->scratch_sections; }
@@ -264,6 +274,12 @@ std::pair<int, int> cuda_versions() {
   int driver;
   check(cudaDriverGetVersion(&driver), "cudaDriverGetVersion");
   return {driver, CUDART_VERSION};
+}
+
+int exchange_capture_mode(int mode) {
+  auto exchanged = static_cast<cudaStreamCaptureMode>(mode);
+  check(cudaThreadExchangeStreamCaptureMode(&exchanged), "cudaThreadExchangeStreamCaptureMode");
+  return exchanged;
 }
 
 std::string probe(int device) {

@@ -15,11 +15,12 @@
 namespace whiten {
 
 enum class Dtype { kFloat32, kBfloat16, kFloat16 };
+enum class Activation { kNone, kRelu, kSilu };
 
 using Strides = std::array<int64_t, 3>;  // of (outer, channels, inner), in elements
 
 // What changes from call to call: addresses, sizes, and the bits of numbers. Unused ones are zero.
-using Operands = std::array<uint64_t, 24>;
+using Operands = std::array<uint64_t, 40>;
 
 // How a series of kernels reaches the GPU.
 struct Launching {
@@ -27,7 +28,7 @@ struct Launching {
   bool replay;   // whether the series becomes a CUDA graph when its operands recur
 };
 
-// What may differ between the plans of one family.
+// What may differ between the calls of one problem.
 struct Geometry {
   int outer, inner;
   Strides dy_strides, x_strides, dx_strides;
@@ -36,6 +37,7 @@ struct Geometry {
 // Everything that stays the same from call to call. The names follow whiten/_core/problem.py.
 struct Spec {
   Solver solver;
+  Activation activation;
   std::vector<Step> steps;
   int groups, size;
   Geometry geometry;
@@ -51,7 +53,8 @@ struct Spec {
 
 // Device addresses. Zero stands for a tensor that is absent or not needed.
 struct Addresses {
-  uintptr_t dy, x, weight, state, scratch, dx, dweight, dbias;
+  uintptr_t dy, x, weight, bias, state, scratch, dx, dweight, dbias;
+  uintptr_t gated;  // for dY ⊙ act'(z). It has the strides of dx, and for small groups may be dx itself.
 };
 
 using Launch = std::tuple<std::string, int64_t, int, size_t>;  // kernel, blocks, threads, shared bytes
@@ -82,6 +85,9 @@ std::vector<std::string> architectures();
 
 // That which the driver supports, or zero without one, and that of the compiler: 12080 for 12.8.
 std::pair<int, int> cuda_versions();
+
+// Sets this thread's cudaStreamCaptureMode, and returns the one that it had.
+int exchange_capture_mode(int mode);
 
 // Empty if the kernels can run on the device, and otherwise CUDA's reason. Launches nothing.
 std::string probe(int device);

@@ -3,8 +3,8 @@
 //   S = (G Xcᵀ + Xc Gᵀ)/(2√τ)      V = P_T dYc/√τ      dX = V γ + B Xc      dγ = colsum(V ⊙ Xc)
 //
 // V does not depend on the chain, so it shares a launch with S, which alone would leave most of the GPU idle.
+#include "activation.cuh"
 #include "matrix_tile.cuh"
-#include "stream.cuh"
 
 namespace whiten {
 namespace {
@@ -31,6 +31,35 @@ struct WideTile {
   }
 };
 
+// A tile of dY ⊙ act'(z), with z = P_T Xc γ/√τ + β. Its padding is left unwritten.
+template <int kSize>
+__global__ void __launch_bounds__(kMatrixThreads, MatrixTile<kSize>::kResidentBlocks)
+    sample_gate_kernel(const __grid_constant__ Call call) {
+  ptx::follow_previous_kernel();
+  const WideTile at(call, blockIdx.x);
+  MatrixTile<kSize> white;
+  float scale;
+  white.template add<Depth::kAlongRows, Depth::kDownColumns>(
+      at.product(call, call.P(call.T), call.state.K),
+      [&] { scale = 1.0f / sqrtf(call.state.tau[at.group]); });
+
+#pragma unroll
+  for (int e = 0; e < 4; ++e) {
+    const int j = at.left + white.column() + e, channel = at.group * call.size.value + j;
+    if (j >= call.size.value) break;
+    const float gamma = call.gamma(channel), beta = call.beta(channel);
+#pragma unroll
+    for (int q = 0; q < white.kQuads; ++q) {
+      const int sample = at.top + white.row(q);
+      if (sample >= call.samples) break;
+      const int64_t offset = sample_offset(call, call.dy, sample) + channel * call.dy.channel;
+      const float z = white.quads[q][e] * scale * gamma + beta;
+      call.scratch.V[at.corner + white.row(q) * call.width + white.column() + e] =
+          gated(call.activation, z, load_as_float(call.dy.data, call.dtype, offset));
+    }
+  }
+}
+
 // dβ, and dYc and G as padded float32 matrices.
 template <class Element>
 __global__ void __launch_bounds__(kMatrixThreads) centre_kernel(const __grid_constant__ Call call) {
@@ -42,6 +71,8 @@ __global__ void __launch_bounds__(kMatrixThreads) centre_kernel(const __grid_con
   const bool exists = j < call.size.value;
   const int samples = exists ? call.samples : 0;
   const auto dy = [&](int i) {
+    if (call.activation != Activation::kNone)
+      return call.scratch.V[(int64_t{group} * call.ld + i) * call.width + j];
     const int64_t offset = sample_offset(call, call.dy, i) + channel * call.dy.channel;
     return load_as_float(call.dy.data, Format<Element>::kDtype, offset);
   };
@@ -190,6 +221,15 @@ __global__ void __launch_bounds__(kMatrixThreads, MatrixTile<kSize>::kResidentBl
 }  // namespace
 
 void enqueue_sample_side(const Call& call, Queue& queue) {
+  const int64_t tile_row = int64_t{call.groups} * call.width / call.tile,
+                wide_tiles = tile_row * call.ld / call.tile;
+  if (call.activation != Activation::kNone) {
+    with_tile_size(call, [&](auto size) {
+      constexpr int kSize = decltype(size)::value;
+      queue.launch("sample_gate", sample_gate_kernel<kSize>, wide_tiles, kMatrixThreads,
+                   MatrixTile<kSize>::kSharedBytes, call);
+    });
+  }
   with_element(call.dtype, [&](auto element) {
     queue.launch("centre", centre_kernel<decltype(element)>,
                  int64_t{call.groups} * call.width / kCentreColumns, kMatrixThreads,
@@ -200,8 +240,6 @@ void enqueue_sample_side(const Call& call, Queue& queue) {
   with_tile_size(call, [&](auto size) {
     constexpr int kSize = decltype(size)::value;
     constexpr size_t kSharedBytes = MatrixTile<kSize>::kSharedBytes;
-    const int64_t tile_row = int64_t{call.groups} * call.width / kSize,
-                  wide_tiles = tile_row * call.ld / kSize;
     const int S_blocks = call.needs_dx ? call.groups * call.upper_tiles() * call.moment_splits : 0;
     queue.launch("sample_moments", sample_moments_kernel<kSize>, S_blocks + wide_tiles, kMatrixThreads,
                  kSharedBytes, call, S_blocks);

@@ -65,13 +65,12 @@ Sequence::Sequence(std::vector<LoadedKernel> kernels, int device, Launching laun
 
 Sequence::~Sequence() = default;
 
-void Sequence::run(const Operands& operands, uintptr_t stream, int& launched) const {
+void Sequence::run(const Operands& operands, uintptr_t stream) const {
   const DeviceGuard guard(impl_->device);
   const auto callers = reinterpret_cast<cudaStream_t>(stream);
   const auto enqueue = [&](cudaStream_t target) {
     for (size_t i = 0; i < impl_->kernels.size(); ++i) {
       launch(impl_->kernels[i], operands, target, impl_->launching.overlap && i > 0);
-      launched += target == callers;  // and not into a graph
     }
   };
   impl_->launching.replay ? impl_->replays.run(operands, callers, enqueue) : enqueue(callers);

@@ -22,8 +22,7 @@ class Sequence {
   Sequence(std::vector<LoadedKernel> kernels, int device, Launching launching);
   ~Sequence();
 
-  // Counts the kernels that have reached the stream in `launched`, which holds even if it throws.
-  void run(const Operands& operands, uintptr_t stream, int& launched) const;
+  void run(const Operands& operands, uintptr_t stream) const;
 
  private:
   struct Impl;

@@ -27,6 +27,17 @@ struct Panel {
   static constexpr int kPitch = kColumns + (kTf32 && kDepth == Depth::kAlongRows ? 4 : 8);
   alignas(16) Scalar planes[kTf32 || kExact ? 1 : 2][kRows][kPitch];
 
+  __device__ __forceinline__ float at(int index, int depth) const {
+    const int row = kDepth == Depth::kAlongRows ? index : depth, column = index + depth - row;
+    if constexpr (kTf32) {
+      return planes[0][row][column];
+    } else if constexpr (kExact) {
+      return __bfloat162float(planes[0][row][column]);
+    } else {
+      return __bfloat162float(planes[0][row][column]) + __bfloat162float(planes[1][row][column]);
+    }
+  }
+
   template <int kCount>
   __device__ __forceinline__ void store(int row, int column, const float (&values)[kCount]) {
     if constexpr (kTf32) {
@@ -132,17 +143,35 @@ class WarpSum {
   template <class Visitor>
   __device__ __forceinline__ void for_each_pair(Visitor visitor) const {
 #pragma unroll
-    for (int piece = 0; piece < 8; ++piece) {
+    for (int n = 0; n < kEntries; n += 2) {
+      visitor(row_of(n), column_of(n), float2{pieces_[n / 4][n % 4], pieces_[n / 4][n % 4 + 1]});
+    }
+  }
+
+  // Takes entry(i, j) for each of this lane's entries that is not finite. That is rare, so the loop is
+  // rolled.
+  template <class Entry>
+  __device__ __forceinline__ void replace_nonfinite(Entry entry) {
+    float total = 0.0f;
+    for_each_pair([&](int, int, float2 pair) { total += pair.x + pair.y; });
+    if (isfinite(total)) return;
+#pragma unroll 1
+    for (int n = 0; n < kEntries; ++n) {
+      const float value = entry(row_of(n), column_of(n));
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        visitor(piece / 4 * 16 + half * 8 + lane_index() / 4, piece % 4 * 8 + lane_index() % 4 * 2,
-                float2{pieces_[piece][2 * half], pieces_[piece][2 * half + 1]});
+      for (int k = 0; k < kEntries; ++k) {  // an index that is no constant would move the sum to the stack
+        float& own = pieces_[k / 4][k % 4];
+        own = k == n && !isfinite(own) ? value : own;
       }
     }
   }
 
  private:
   using Part = uint32_t[4];
+  static constexpr int kEntries = 32;  // of one lane
+
+  static __device__ int row_of(int n) { return n / 16 * 16 + n / 2 % 2 * 8 + lane_index() / 4; }
+  static __device__ int column_of(int n) { return n / 4 % 4 * 8 + lane_index() % 4 * 2 + n % 2; }
 
   template <bool kTf32>
   __device__ __forceinline__ void multiply(const Part& a0, const Part& a1, const Part& b0, const Part& b1) {

@@ -18,11 +18,8 @@ with torch.device("meta"):  # PyTorch lists the factory functions at the first u
 @contextlib.contextmanager
 def fresh_plans():
     """Plans from before are not used inside, and those from inside are not used after."""
-    plan.plans.clear()
-    try:
+    with mock.patch.dict(plan.plans, clear=True), mock.patch.dict(plan.failures, clear=True):
         yield
-    finally:
-        plan.plans.clear()
 
 
 @contextlib.contextmanager
@@ -38,15 +35,15 @@ def pretended_gpu(extension, checked=False, **answers):
         "multiprocessors": MULTIPROCESSORS,
         "can_overlap": False,
         "current_stream": 0,
-        "is_capturing": False,
-        "waiting_allowed": contextlib.nullcontext(),
+        "aside": contextlib.nullcontext(),
+        "bytes_in_use": 0,
         "identity": ("emulated",),
     } | answers
     functions = {name: a if callable(a) else lambda *_, a=a: a for name, a in answers.items()}
     with (
         mock.patch.multiple(gpu, **functions),
-        mock.patch.object(trust, "objection", trust.objection if checked else lambda problem: None),
-        mock.patch.object(trust, "verdicts", {}),
+        mock.patch.object(trust, "verify_kernels", trust.verify_kernels if checked else lambda problem: None),
+        mock.patch.multiple(trust, verdicts={}, crowded={}),
         fresh_plans(),
     ):
         yield

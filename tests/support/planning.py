@@ -16,20 +16,26 @@ from cases import step
 from kernels_on_cpu import pretended_gpu
 
 from whiten._backends import cuda
-from whiten._core import plan
-from whiten._core.problem import TILE, Recipe, Source
+from whiten._core import operators
+from whiten._core.problem import TILE, Recipe, Source, geometry_of
 from whiten._solvers.newton_schulz import NewtonSchulz
 
 H100_MULTIPROCESSORS = 132
 FIVE_STEPS = NewtonSchulz(5)
 
 
-def problem_of(x, solver=FIVE_STEPS, source=Source.BATCH, groups=1, affine=True, running=False):
-    """As a layer on a GPU describes its call. x may be a meta tensor."""
-    recipe = Recipe(solver, source, groups, 1, affine == "dense", "ranks" if source is Source.RANKS else "")
-    parameter, swbn = torch.empty(0) if affine else None, solver.owns_matrix
-    buffers = running, running or swbn, running and swbn
-    return plan.describe(recipe, x, parameter, parameter, buffers, False, x.shape[1] > TILE * groups)
+def call_on(x, solver=FIVE_STEPS, source=Source.BATCH, groups=1, affine=True, running=False, activation=""):
+    """The problem and the geometry that a layer on a GPU would give its call. x may be a meta tensor."""
+    evaluates, swbn = source is Source.RUNNING, solver.owns_matrix
+    ranks = "ranks" if source is Source.RANKS else ""
+    recipe = Recipe(None if evaluates else solver, source, groups, 1, affine == "dense", ranks, activation)
+    updates = running and not evaluates
+    buffers = running, swbn or evaluates, running and swbn, *[updates and not swbn] * 3, updates
+    geometry, parameter = geometry_of(x.shape, x.stride(), 1, groups), torch.empty(0) if affine else None
+    padded = x.shape[1] > TILE * groups
+    return operators.describe(
+        recipe, geometry.form, x, parameter, parameter, buffers, False, padded
+    ), geometry
 
 
 @contextlib.contextmanager

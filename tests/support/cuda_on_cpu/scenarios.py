@@ -59,18 +59,18 @@ class Scenario(NamedTuple):
 
 
 BF16, FP16, DENSE = torch.bfloat16, torch.float16, {"affine": "dense"}
-DAMPED = {"eps": 0.1}
+DAMPED, RELU, SILU = {"eps": 0.1}, {"activation": "relu"}, {"activation": "silu"}
 
 # Each kernel once, with two blocks or more, and every loop that holds a barrier taken twice.
 FOR_RACES = {
     "one group of 40": Scenario(IterNorm, (300, 40), {"T": 3}),
-    "packed bfloat16 NCHW": Scenario(IterNorm, (9, 24, 4, 8), {"T": 2, "num_groups": 2}, BF16),
+    "packed bfloat16 NCHW": Scenario(IterNorm, (9, 24, 4, 8), {"T": 2, "num_groups": 2, **RELU}, BF16),
     "many partial sums": Scenario(SWBN, (640, 8), multiprocessors=5, needs=("dweight",)),
-    "tiled": Scenario(IterNorm, (70, 68), {"T": 2}, tile=32),
+    "tiled": Scenario(IterNorm, (140, 68), {"T": 2, **SILU}, tile=32),
     "dense affine": Scenario(SWBN, (2, 40, 3, 3), DENSE),
     "dense Newton-Schulz": Scenario(IterNorm, (70, 40), {"T": 1, **DENSE}),
     "sample side, split": Scenario(IterNorm, (5, 1000), {"T": 0}, multiprocessors=8, tile=64),
-    "sample side, deep": Scenario(IterNorm, (9, 140), {"T": 1}, tile=32),
+    "sample side, deep": Scenario(IterNorm, (9, 140), {"T": 1, **SILU}, tile=32),
 }
 
 SCENARIOS = FOR_RACES | {
@@ -104,6 +104,16 @@ SCENARIOS = FOR_RACES | {
     "solved elsewhere": Scenario(Elsewhere, (3, 36, 5, 5), {"num_groups": 3, **DAMPED}, BF16),
     "solved elsewhere, tiled and dense": Scenario(Elsewhere, (80, 134), {"num_groups": 2, **DAMPED, **DENSE}),
     "solved elsewhere, affine only": Scenario(Elsewhere, (70, 9), DAMPED, needs=("dweight", "dbias")),
+    "SiLU, NCHW, odd sizes": Scenario(SWBN, (5, 72, 5, 7), {"num_groups": 3, **SILU}, dy=spaced),
+    "SiLU, no affine step": Scenario(IterNorm, (130, 64), {"T": 2, "affine": False, **SILU}, needs=("dx",)),
+    "SiLU, affine only": Scenario(IterNorm, (70, 12), {"T": 2, **SILU, **DENSE}, needs=("dweight", "dbias")),
+    "SiLU, solved elsewhere": Scenario(Elsewhere, (70, 12), {**DAMPED, **SILU}),
+    "ReLU, float16": Scenario(IterNorm, (70, 32), {"T": 2, "num_groups": 2, **RELU}, FP16, FP16),
+    "ReLU, tiled NCHW": Scenario(SWBN, (3, 160, 4, 8), {"num_groups": 2, **RELU}, BF16, dy=shifted),
+    "ReLU, evaluation, dx only": Scenario(IterNorm, (200, 40), RELU, training=False, needs=("dx",)),
+    "ReLU, sample side": Scenario(
+        IterNorm, (11, 134, 2, 3), {"num_groups": 2, "T": 1, **RELU}, BF16, tile=64
+    ),
     "evaluation": Scenario(IterNorm, (2, 66, 3, 3), training=False),
     "evaluation, dense": Scenario(SWBN, (1, 15), {"num_groups": 3, **DENSE}, training=False),
     "evaluation, dx only": Scenario(IterNorm, (70, 40), dtype=BF16, training=False, needs=("dx",)),
@@ -131,10 +141,12 @@ def check(scenario, extension, fenced=False):
         mock.patch.object(backward, "FORCED_TILE", scenario.tile),
     ):
         y = layer(x)
-        problem, state = y.grad_fn.plan.problem, y.grad_fn.saved_tensors[-1].data
-        for name in problem.state.shapes.keys() & {"M", "P", "Q"}:  # anything finite may be there
-            problem.state.view(state, name).diagonal(dim1=-2, dim2=-1)[..., problem.side :] = 7.0
-        with sections_fenced(extension, problem.state) if fenced else contextlib.nullcontext():
+        (plan, geometry, _), state = y.grad_fn.rest, y.grad_fn.saved_tensors[-1].data
+        sections, problem = plan.problem.largest_state, plan.problem
+        side = geometry.samples if problem.sample_side else problem.size
+        for name in sections.shapes.keys() & {"M", "P", "Q"}:  # anything finite may be there
+            sections.view(state, name).diagonal(dim1=-2, dim2=-1)[..., side:] = 7.0
+        with sections_fenced(extension, sections) if fenced else contextlib.nullcontext():
             gradients = torch.autograd.grad(y, [inputs[name] for name in scenario.needs], dy)
 
     for name, gradient in zip(scenario.needs, gradients, strict=True):
@@ -165,12 +177,12 @@ def sections_fenced(extension, saved):
     """Makes a step from one section of the state or the scratch memory into the next an error too."""
     sections = [(saved.offsets[name], math.prod(shape)) for name, shape in saved.shapes.items()]
 
-    def run(plan, dy, x, weight, state, scratch, *rest, original=extension.Plan.run):
+    def run(plan, dy, x, weight, bias, state, scratch, *rest, original=extension.Plan.run):
         with (
             gaps_poisoned(state, saved.size, sections),
             gaps_poisoned(scratch, plan.scratch_size(), plan.scratch_sections().values()),
         ):
-            original(plan, dy, x, weight, state, scratch, *rest)
+            original(plan, dy, x, weight, bias, state, scratch, *rest)
 
     with mock.patch.object(extension.Plan, "run", run):
         yield

@@ -1,8 +1,5 @@
 """The NVIDIA back end: a Triton forward and a CUDA backward. The kernels are imported at their first use."""
 
-import functools
-from typing import Any
-
 import torch
 
 from ..._core.operands import Needs
@@ -20,35 +17,21 @@ def declines(problem: Problem, stage: Stage) -> Refusal | None:
         return fused.precision_refusal(problem.recipe)
     if cause := gpu.obstacle(problem.device) or _limit(problem):
         return Refusal(cause, warning=cause)
-    if (refusal := lacks(problem, stage)) is not None:
-        return refusal
-    from . import trust
-
-    return trust.objection(problem)
-
-
-def lacks(problem: Problem, stage: Stage) -> Refusal | None:
-    """Whether no kernel is meant to do the stage."""
-    if problem.recipe.activation or any(problem.buffers[3:]):
-        return Refusal("the kernels lack the running covariance and the activation")
     if fused.is_left_to_pytorch(problem.recipe, stage):
         return fused.NOT_FUSED
     if problem.form.samples == 0 and stage > Stage.APPLY:
         return fused.NO_SAMPLE
-    return None
+    from . import trust  # and with it Triton
+
+    return trust.verify_kernels(problem)
 
 
 def prepare(problem: Problem, stages: Stages, needs: Needs) -> Step:
-    if stages[0] <= Stage.APPLY:
-        return _forward()(problem, stages).run
-    return Backward(problem, stages, needs).run
+    if stages[0] > Stage.APPLY:
+        return Backward(problem, stages, needs).run
+    from .forward import Forward
 
-
-@functools.cache
-def _forward() -> Any:
-    from .forward import Forward  # and with it Triton
-
-    return Forward
+    return Forward(problem, stages).run
 
 
 def _limit(problem: Problem) -> str:

@@ -6,23 +6,22 @@ from torch import Tensor
 
 from ..._core.layout import Strides
 from ..._core.operands import Needs
-from ..._core.problem import Geometry, Problem, Source
+from ..._core.problem import TILE, Geometry, Problem, Source
 from ..._core.stages import Call, KernelFailure, Stage, Stages
 from .. import fused
 from . import failures, gpu
 
 FORCED_TILE = 0  # of the tiled solver: 32 or 64, or 0 to leave the choice to csrc/cuda/plan.cu
+_ACTIVATIONS = ("", "relu", "silu")  # as `Activation` in csrc/cuda/plan.h
 
 
 def specification(problem: Problem, geometry: Geometry, needs: Needs, dy_strides: Strides) -> dict[str, Any]:
     """The fields of Spec, in csrc/cuda/plan.h."""
-    recipe, device, (_, ld, width) = (
-        problem.recipe,
-        gpu.index(problem.device),
-        problem.largest_state.shapes["K"],
-    )
+    recipe, device = problem.recipe, gpu.index(problem.device)
+    _, ld, width = problem.largest_state.shapes["K"]
     return {
         "solver": int(fused.Fused.of(recipe)),
+        "activation": _ACTIVATIONS.index(recipe.activation),
         "steps": fused.steps(recipe),
         "groups": problem.groups,
         "size": problem.size,
@@ -56,9 +55,12 @@ def _geometry(geometry: Geometry, dy_strides: Strides) -> tuple[Any, ...]:
 class Backward:
     def __init__(self, problem: Problem, stages: Stages, needs: Needs) -> None:
         self._device, self._stages, self._needs = gpu.index(problem.device), sum(stages), needs
-        self._starts = stages[0] is Stage.GRAD_MOMENTS or problem.recipe.source is Source.RUNNING
+        self._starts = stages[0] <= Stage.GRAD_MOMENTS or problem.recipe.source is Source.RUNNING
         self._hands_on = stages[-1] is not Stage.GRAD_APPLY and not problem.sample_side
-        # The last call's geometry and strides of dy, their `whiten._C.Plan`, and its scratch memory's size.
+        # The kernels need memory for the gated dy, unless it is used up at once. dx can lend a small group's.
+        small, gates = problem.size <= TILE, stages[0] is Stage.GRAD_ACTIVATION and not problem.sample_side
+        self._gates_apart = gates and (not small or (self._hands_on and needs[0]))
+        # The last call's sizes, the `whiten._C.Plan` for them, and the size of its scratch memory.
         self._made: tuple[Any, ...] = (None, None)
 
     def run(self, call: Call) -> None:
@@ -72,12 +74,16 @@ class Backward:
         if call.B is not None:  # from a solver that ran in PyTorch
             size, ld = call.problem.size, call.problem.largest_state.shapes["K"][1]
             _section(native, call.scratch, "B").zero_().view(-1, ld, ld)[:, :size, :size] = call.B
-        tensors = call.dy, call.x, call.weight, call.state, call.scratch, call.dx, call.dweight, call.dbias
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        gated = call.geometry.layout.empty(call.x) if self._gates_apart else None
+        inputs = call.dy, call.x, call.weight, call.bias, call.state
+        outputs = call.scratch, call.dx, call.dweight, call.dbias, call.dx if gated is None else gated
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in inputs + outputs]
         try:
             native.run(*addresses, gpu.current_stream(self._device), self._stages)
         except RuntimeError as error:
             raise KernelFailure(failures.explain(error)) from error
+        if gated is not None:
+            call.dy, call.dy_strides = gated, call.geometry.layout.dense_strides
         if self._hands_on:
             call.sums = _section(native, call.scratch, "moments")
             if "exchange" in native.scratch_sections():

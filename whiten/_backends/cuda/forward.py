@@ -9,9 +9,7 @@ from ..._core.operands import Hyperparameters
 from ..._core.problem import Problem
 from ..._core.stages import Call, KernelFailure, Stage, Stages, State
 from . import failures, gpu
-from .schedule import SIZES, TENSORS, Schedule
-
-_WRITTEN = tuple(name in ("mean", "matrix", "var") for name in TENSORS)  # of those that a caller owns
+from .schedule import BUFFERS, SIZES, TENSORS, Schedule
 
 
 class Forward:
@@ -35,7 +33,7 @@ class Forward:
             call.y,
             call.weight,
             call.bias,
-            *call.buffers[:3],
+            *call.buffers,
             alpha_on_device,
             call.state,
             call.scratch,
@@ -68,12 +66,10 @@ class Forward:
     def _launch_on_copies(self, call: Call, tensors: tuple[Any, ...], hyper: Hyperparameters) -> None:
         """An address off a 16-byte boundary would compile to other kernels than those that were checked."""
         copies = tuple(t if t is None or t.data_ptr() % 16 == 0 else _moved(t) for t in tensors)
-        try:
-            self._launch(call, copies, hyper)
-        finally:
-            for tensor, copy, written in zip(tensors, copies, _WRITTEN, strict=True):
-                if written and copy is not tensor:
-                    tensor.copy_(copy)
+        self._launch(call, copies, hyper)
+        for name, tensor, copy in zip(TENSORS, tensors, copies, strict=True):
+            if name in BUFFERS and copy is not tensor:
+                tensor.copy_(copy)
 
     def _publish_moments(self, call: Call) -> None:
         assert call.scratch is not None

@@ -14,6 +14,7 @@ import torch
 from ..._core import compat
 
 _OLDEST_TRITON, _NEWEST_TESTED_TRITON = (3, 5), (3, 8)
+_RELAXED_CAPTURE = 2  # a cudaStreamCaptureMode
 _CUDA_12_DRIVER = """\
 the driver supports CUDA {driver}, but the extension was built with CUDA {built}. \
 Update the driver to 580 or newer, or install micromamba (conda and mamba take the same arguments), and in \
@@ -105,23 +106,26 @@ def can_overlap(device: int) -> bool:
 current_stream = compat.current_stream
 
 
-def is_capturing(device: int) -> bool:
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
-
-
 @contextlib.contextmanager
-def waiting_allowed() -> Iterator[None]:
-    mode = torch.cuda.get_sync_debug_mode()
-    if mode:
-        torch.cuda.set_sync_debug_mode(0)
-    try:
+def aside(device: int) -> Iterator[None]:
+    """For work that is no part of the user's step: it may wait for the GPU, and no CUDA graph records it."""
+    with torch.cuda.device(device), contextlib.ExitStack() as stack:
+        if mode := torch.cuda.get_sync_debug_mode():
+            torch.cuda.set_sync_debug_mode(0)
+            stack.callback(torch.cuda.set_sync_debug_mode, mode)
+        if torch.cuda.is_current_stream_capturing():
+            exchange = extension().exchange_capture_mode
+            stack.callback(exchange, exchange(_RELAXED_CAPTURE))
+            # From the other pool than the stream that `torch.cuda.graph` captures, so never that one.
+            stack.enter_context(torch.cuda.stream(torch.cuda.Stream(priority=-1)))
         yield
-    finally:
-        if mode:
-            torch.cuda.set_sync_debug_mode(mode)
 
 
+def bytes_in_use(device: int) -> int:
+    return torch.cuda.memory_allocated(device)
+
+
+@functools.cache
 def identity(device: int) -> tuple[object, ...]:
     """The card and its driver."""
     card, module = torch.cuda.get_device_properties(device), Path("/proc/driver/nvidia/version")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ..._core.stages import KernelFailure
 from . import failures, gpu
+from .primitives import UNSPECIALISED
 from .tiles import Tile
 
 
@@ -32,6 +33,15 @@ class Launch(NamedTuple):
 
         arguments = {name: fill(value) for name, value in self.arguments.items()}
         return self._replace(grid=tuple(map(fill, self.grid)), arguments=arguments)
+
+    def form(self) -> str:
+        """All that Triton's JIT specialises the kernel on, but for its tensors, once it has its sizes."""
+        specialised = [
+            (value == 1, value % 16 == 0) if isinstance(value, int) and name.islower() else value
+            for name, value in self.arguments.items()
+            if name not in UNSPECIALISED
+        ]
+        return repr((self.kernel.fn.__name__, self.options, specialised))
 
 
 def launch(

@@ -15,6 +15,7 @@ from .primitives import (
     entries,
     follow_previous_kernel,
     gram_tile,
+    kernel,
     lopsided_gram,
 )
 
@@ -34,7 +35,7 @@ def _shift(x: Pointer, axes: Axes, channel: Block, exists: Block) -> Block:
     return mean.to(x.dtype.element_ty).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["outer"])
+@kernel
 def partial_moments(
     x: Pointer,
     shift: Pointer,
@@ -92,7 +93,7 @@ def partial_moments(
             tl.store(shift + rows, row_shift, row_exists)
 
 
-@triton.jit(do_not_specialize=["samples", "splits"])
+@kernel
 def reduce_moments(
     partial_products: Pointer,
     partial_sums: Pointer,

@@ -1,4 +1,4 @@
-"""Device functions that the kernels share: products, addressing, and the running statistics."""
+"""Device functions that the kernels share: products, addressing and the affine step."""
 
 from typing import TypeAlias
 
@@ -15,6 +15,11 @@ Block: TypeAlias = tl.tensor
 
 TILE = tl.constexpr(problem.TILE)
 FLOAT32_MAX = tl.constexpr(3.4028234e38)
+_LARGEST_PART = tl.constexpr(3.39e38)  # beyond it, the leading bits of a value may round to infinity
+
+# Counts that change with the batch or with T. No kernel is compiled for their being 1, or a multiple of 16.
+UNSPECIALISED = ("outer", "samples", "splits", "groups", "parts", "T", "k", "first_job", "last")
+kernel = triton.jit(do_not_specialize=UNSPECIALISED)  # for the functions that are launched
 
 
 @triton.jit
@@ -57,6 +62,24 @@ def dot(a: Block, b: Block, PRECISION: tl.constexpr) -> Block:
         result = _dot_of_parts(a_low, b_high, None, PRECISION)
         result = _dot_of_parts(a_high, b_low, result, PRECISION)
         result = _dot_of_parts(a_high, b_high, result, PRECISION)
+    return result
+
+
+@triton.jit
+def dot_by_group(
+    a: Block, matrix: Block, SIZE: tl.constexpr, TRAINING: tl.constexpr, PRECISION: tl.constexpr
+) -> Block:
+    """`dot` with a block-diagonal matrix, whose zeros must not carry NaN or infinity into another group.
+
+    Such a value is left out. In training it has made its group's block NaN already. Otherwise one more
+    product finds the results that it belongs to.
+    """
+    usable = tl.abs(a) <= _LARGEST_PART
+    result = dot(tl.where(usable, a, 0.0), matrix, PRECISION)
+    if not TRAINING:
+        member = tl.arange(0, TILE) // SIZE
+        left_out = _dot_of_parts(tl.where(usable, 0.0, 1.0), identity(member, member), None, PRECISION)
+        result = tl.where(left_out > 0, float("nan"), result)
     return result
 
 
@@ -173,7 +196,7 @@ def store_symmetric(matrix: Pointer, value: Block, rows: Block, columns: Block, 
 
 
 @triton.jit
-def strided_sum(first: Pointer, count: tl.constexpr, step: tl.constexpr) -> Scalar:
+def strided_sum(first: Pointer, count: Scalar, step: tl.constexpr) -> Scalar:
     """The sum of `count` values. With a step of ld + 1, a trace."""
     total = tl.zeros((128,), tl.float32)
     for start in range(0, count, 128):
@@ -191,19 +214,6 @@ def is_finite(value: Scalar) -> Scalar:
 def inverse_sqrt(value: Block) -> Block:
     """Correctly rounded steps: the fast instruction's error would be shared by a whole output."""
     return tl.div_rn(1.0, tl.sqrt_rn(value))
-
-
-@triton.jit
-def blend(running: Pointer, value: Block, momentum: Scalar, mask: Block) -> None:
-    tl.store(running, (1 - momentum) * tl.load(running, mask) + momentum * value, mask)
-
-
-@triton.jit
-def blend_mean(
-    running_mean: Pointer, shift: Pointer, delta: Pointer, channel: Block, momentum: Scalar, mask: Block
-) -> None:
-    mean = tl.load(shift + channel, mask) + tl.load(delta + channel, mask)
-    blend(running_mean + channel, mean, momentum, mask)
 
 
 @triton.jit
@@ -226,6 +236,15 @@ def plus_bias(samples: Block, bias: Pointer, channel: Block, mask: Block) -> Blo
     if bias is not None:
         samples += tl.load(bias + channel, mask, 0.0).to(tl.float32)[None, :]
     return samples
+
+
+@triton.jit
+def activate(z: Block, ACTIVATION: tl.constexpr) -> Block:
+    if ACTIVATION == "relu":
+        z = tl.where(z <= 0, 0.0, z)  # which passes NaN on
+    elif ACTIVATION == "silu":
+        z *= tl.sigmoid(z)
+    return z
 
 
 @triton.jit

@@ -4,21 +4,20 @@ Xc is smaller than a c × c matrix here, so it is written out once, padded to (G
 tile is a plain product with no mask.
 """
 
-import triton
 import triton.language as tl
 
+from . import running
 from .activations import input_axes, load_tile, output_axes, store_tile
 from .primitives import (
     Pointer,
     Scalar,
-    blend,
-    blend_mean,
+    activate,
     both_below,
     entries,
     follow_previous_kernel,
     identity,
     inverse_sqrt,
-    is_finite,
+    kernel,
     matrix_tile,
     plus_bias,
     product,
@@ -26,12 +25,12 @@ from .primitives import (
     strided_sum,
     times_weight,
 )
-from .solve_newton_schulz import first_iterates, scalar_iterates, trace_of_sigma
+from .solve_newton_schulz import first_iterates, trace_of_sigma
 
 STRIP = tl.constexpr(16)  # the columns that one program centres
 
 
-@triton.jit(do_not_specialize=["outer"])
+@kernel
 def centre(
     x: Pointer,
     shift: Pointer,
@@ -83,7 +82,7 @@ def centre(
     tl.store(count, samples.to(tl.float32), strip == 0)
 
 
-@triton.jit(do_not_specialize=["T", "groups"])
+@kernel
 def gram(
     Xc: Pointer,
     variances: Pointer,
@@ -91,11 +90,13 @@ def gram(
     tau: Pointer,
     M: Pointer,
     P: Pointer,
-    U: Pointer,
-    D: Pointer,
+    batches: Pointer,
+    shares: Pointer,
     eps: Scalar,
+    momentum: Scalar,
+    per_sample: Scalar,
+    warmup: Scalar,
     T: Scalar,
-    groups: Scalar,
     ld: Scalar,
     STEPS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -106,14 +107,16 @@ def gram(
     PRECISION: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """τ, M₀ = Xc Xcᵀ/(mτ) + eI, and the iterates that need no product. Grid: (G · tiles²,)."""
+    """τ, M₀ = Xc Xcᵀ/(mτ) + eI, and P₁. Grid: (G · tiles²,)."""
     follow_previous_kernel(OVERLAP)
     group, top, left = matrix_tile(ld, ld, BLOCK)
     if top > left:
         return
     rows, columns = top + tl.arange(0, BLOCK), left + tl.arange(0, BLOCK)
     trace = trace_of_sigma(strided_sum(variances + group * (WIDTH // STRIP), WIDTH // STRIP, 1), eps, SIZE)
-    tl.store(tau + group, trace, top + left == 0)
+    if top + left == 0:
+        tl.store(tau + group, trace)
+        running.store_share(shares, batches, count, group, trace, momentum, per_sample, warmup)
 
     Xc += group * ld * WIDTH
     products = product(Xc + rows * WIDTH, 1, Xc + columns * WIDTH, 1, WIDTH, DEPTH, LAYERS, PRECISION)
@@ -126,19 +129,14 @@ def gram(
     first = group * ld * ld
     store_symmetric(M + first, m, rows, columns, ld)
     store_symmetric(P + first, p, rows, columns, ld)
-    if U is not None:  # D₀ = I, and U₁ = −b₀ I (U₀ = 0 if T = 0)
-        store_symmetric(D + first, eye, rows, columns, ld)
-        u = U + first + tl.minimum(T, 1) * groups.to(tl.int64) * ld * ld
-        store_symmetric(u, tl.where(T > 0, -STEPS[1] * eye, 0.0), rows, columns, ld)
 
 
-@triton.jit(do_not_specialize=["T", "groups", "outer"])
+@kernel
 def apply_to_samples(
     Xc: Pointer,
     tau: Pointer,
     P: Pointer,
-    U: Pointer,
-    V: Pointer,
+    powers: Pointer,  # (G, tiles): each tile's part of ‖Xc W‖²/m
     y: Pointer,
     weight: Pointer,
     bias: Pointer,
@@ -151,51 +149,45 @@ def apply_to_samples(
     RUN: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
     LAYERS: tl.constexpr,
     PRECISION: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Jobs: Y = P_T Xc Γ/√τ + bias, and V = U_T Xc/(mτ) for the running matrix. Grid: (G · tiles, jobs)."""
+    """Y = act(P_T Xc Γ/√τ + bias). Grid: (G · tiles,)."""
     follow_previous_kernel(OVERLAP)
     group, top, left = matrix_tile(ld, WIDTH, BLOCK)
     rows, columns = top + tl.arange(0, BLOCK), left + tl.arange(0, BLOCK)
-    samples, trace = outer * inner, tl.load(tau + group)
-    factor = P + (tl.maximum(T - 1, 0) * groups + group) * ld * ld
-    if U is not None:  # noqa: SIM102 (this test is made at compile time)
-        if tl.program_id(1) == 1:
-            factor = U + (T % 2 * groups + group) * ld * ld
-    result = product(
-        factor + rows * ld, 1, Xc + group * ld * WIDTH + columns, WIDTH, ld, DEPTH, LAYERS, PRECISION
+    scale = inverse_sqrt(tl.load(tau + group))
+    P += (tl.maximum(T - 1, 0) * groups + group) * ld * ld
+    Xc += group * ld * WIDTH
+    white = product(P + rows * ld, 1, Xc + columns, WIDTH, ld, DEPTH, LAYERS, PRECISION) * scale
+    if powers is not None:
+        tl.store(powers + tl.program_id(0), tl.sum(white * white) / (outer * inner))
+
+    channel, exists = group * SIZE + columns, columns < SIZE
+    z = plus_bias(times_weight(white, weight, channel, exists), bias, channel, exists)
+    store_tile(
+        y, activate(z, ACTIVATION), output_axes(outer, channels, inner, RUN), rows, channel, exists, RUN
     )
 
-    if tl.program_id(1) == 0:
-        channel, exists = group * SIZE + columns, columns < SIZE
-        output = plus_bias(
-            times_weight(result * inverse_sqrt(trace), weight, channel, exists), bias, channel, exists
-        )
-        store_tile(y, output, output_axes(outer, channels, inner, RUN), rows, channel, exists, RUN)
-    elif U is not None:
-        # In two steps, since m·τ can overflow.
-        scaled = result * tl.div_rn(1.0, samples.to(tl.float32)) * tl.div_rn(1.0, trace)
-        tl.store(V + group * ld * WIDTH + entries(rows, columns, WIDTH), scaled)
 
-
-@triton.jit(do_not_specialize=["T"])
+@kernel
 def update_running(
     Xc: Pointer,
-    V: Pointer,
     shift: Pointer,
     delta: Pointer,
-    tau: Pointer,
-    mean: Pointer,
-    matrix: Pointer,
-    eps: Scalar,
-    momentum: Scalar,
-    T: Scalar,
+    count: Pointer,
+    powers: Pointer,
+    shares: Pointer,
+    running_mean: Pointer,
+    running_cov: Pointer,
+    running_power: Pointer,
+    running_samples: Pointer,
+    batches: Pointer,
     ld: Scalar,
-    STEPS: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -204,21 +196,27 @@ def update_running(
     PRECISION: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Blends in the mean and W = (p_T I + Xcᵀ V)/√τ, which is never stored. Grid: (G · tiles²,)."""
+    """Blends in the batch's statistics. Its covariance Xcᵀ Xc/m is never stored. Grid: (G · tiles²,)."""
     follow_previous_kernel(OVERLAP)
     group, top, left = matrix_tile(WIDTH, WIDTH, BLOCK)
-    trace = tl.load(tau + group)
-    if (top > left) | ~is_finite(trace):
+    if (top > left) | (left >= SIZE):
         return
     rows, columns = top + tl.arange(0, BLOCK), left + tl.arange(0, BLOCK)
-    first = group * ld * WIDTH
-    _, p = scalar_iterates(eps / trace, T, STEPS)
-    W = product(Xc + first + rows, WIDTH, V + first + columns, WIDTH, ld, DEPTH, LAYERS, PRECISION)
-    W = (W + p * identity(rows, columns)) * inverse_sqrt(trace)
+    share = tl.load(shares + group)
+    if top == left:
+        channel, exists, parts = group * SIZE + rows, rows < SIZE, ld // BLOCK * (WIDTH // BLOCK)
+        running.blend_mean(running_mean, shift, delta, channel, share, exists)
+        running.blend_power(
+            running_power, running_samples, powers, parts, count, channel, share, exists, SIZE
+        )
+        running.count_batch(batches, channel, share, exists, SIZE)
 
-    matrix += group * (SIZE * SIZE)
-    blend(matrix + entries(rows, columns, SIZE), W, momentum, both_below(rows, columns, SIZE))
-    if top < left:
-        blend(matrix + entries(columns, rows, SIZE), tl.trans(W), momentum, both_below(columns, rows, SIZE))
-    else:
-        blend_mean(mean, shift, delta, group * SIZE + rows, momentum, rows < SIZE)
+    if running_cov is not None:
+        Xc += group * ld * WIDTH
+        cov = product(Xc + rows, WIDTH, Xc + columns, WIDTH, ld, DEPTH, LAYERS, PRECISION)
+        cov *= tl.div_rn(1.0, tl.load(count))
+        running_cov += group * (SIZE * SIZE)
+        upper = both_below(rows, columns, SIZE) & (rows[:, None] <= columns[None, :])
+        running.blend(running_cov + entries(rows, columns, SIZE), cov, share, upper)
+        lower = both_below(columns, rows, SIZE) & (columns[:, None] > rows[None, :])
+        running.blend(running_cov + entries(columns, rows, SIZE), tl.trans(cov), share, lower)

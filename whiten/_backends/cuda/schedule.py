@@ -17,8 +17,18 @@ from . import apply, moments, sample_side, solve_fixed, solve_newton_schulz, sol
 from .launch import Launch, Operand, Series, launch
 from .tiles import TILES, Tile
 
+# The kernels' names for the fields of `Buffers`.
+BUFFERS = (
+    "running_mean",
+    "matrix",
+    "running_var",
+    "running_cov",
+    "running_power",
+    "running_samples",
+    "batches",
+)
 # The operands of a call, in order: these, then the hyperparameters, then the sizes.
-TENSORS = ("x", "y", "weight", "bias", "mean", "matrix", "var", "alpha_on_device", "state", "scratch")
+TENSORS = ("x", "y", "weight", "bias", *BUFFERS, "alpha_on_device", "state", "scratch")
 SIZES = ("outer", "inner", "stride_outer", "stride_channel", "stride_inner", "samples", "splits", "appliers")
 
 _SMALL_PRODUCT = 256  # the largest order at which no multiprocessor gets a second 32 × 32 tile
@@ -41,13 +51,14 @@ class _Split(NamedTuple):
     block: int
     most: float
     each: int = 1
+    besides: int = 0  # programs with another job
 
     def programs(self, samples: int) -> int:
-        return self.each * int(min(-(-samples // self.block), self.most))
+        return self.besides + self.each * int(min(-(-samples // self.block), self.most))
 
 
 class Schedule:
-    """The launches of each stage. They serve every problem of a family, given its `sizes`."""
+    """The launches of each stage. They serve every call of a problem, given its `sizes`."""
 
     def __init__(self, problem: Problem, multiprocessors: int, overlap: bool) -> None:
         self._problem, self._multiprocessors = problem, multiprocessors
@@ -62,22 +73,30 @@ class Schedule:
         pitches = form.channels, strides[0], pack * size
         self._vectors = run >= 4 if run else strides[1] == 1 and math.gcd(*pitches) % 16 == 0
         self._solver = Fused.of(recipe)
-        iterates = isinstance(recipe.solver, NewtonSchulz)
-        self._T, schedule = (recipe.solver.T, recipe.solver.schedule) if iterates else (0, ())
+        steps = recipe.solver if isinstance(recipe.solver, NewtonSchulz) else NewtonSchulz(0)
+        self._T = steps.T
         self._scratch: dict[str, tuple[int, ...]] = {}
         self._moment_split = self._apply_split = _Split(1, 1)
         operands = (*TENSORS, *Hyperparameters._fields, *SIZES)
         self._known: dict[str, Any] = {
-            "s": None, "cov": None, "U": None, "D": None, "F": None, "V": None,
+            **dict.fromkeys(("s", "cov", "learnt", "powers", "shares")),  # unless they are reserved
             **{name: Operand(name) for name in (*operands, *problem.largest_state.shapes)},
-            "channels": form.channels, "groups": problem.groups, "ld": self._ld, "T": self._T,
+            "channels": form.channels, "groups": problem.groups, "ld": self._ld, "T": steps.T, "parts": 1,
             "SIZE": size, "PACK": pack, "TILES": self._tiles, "LD": self._ld, "WIDTH": width,
-            "STEPS": tuple(itertools.chain(*schedule)), "FROBENIUS": self._solver is Fused.FROBENIUS,
-            "RUN": run, "DENSE": recipe.dense, "OVERLAP": overlap,
+            "STEPS": tuple(itertools.chain(*steps.schedule)), "FROBENIUS": self._solver is Fused.FROBENIUS,
+            "RUN": run, "DENSE": recipe.dense, "ACTIVATION": recipe.activation,
+            "TRAINING": self._solver is not Fused.RUNNING, "OVERLAP": overlap,
         }  # fmt: skip
 
+        self._buffers = {name for name, present in zip(BUFFERS, problem.buffers, strict=True) if present}
+        self._learns = self._solver in (Fused.KL, Fused.FROBENIUS)
+        solves = self._solver not in (Fused.RUNNING, Fused.PYTORCH)
+        self._updates = self._learns or (solves and "running_mean" in self._buffers)
+        if self._updates:
+            self._reserve(shares=(problem.groups,))
+
         if problem.sample_side:  # whose stages share launches, and are never apart
-            self._launches = {Stage.MOMENTS: self._sample_side(running=problem.buffers[1])}
+            self._launches = {Stage.MOMENTS: self._sample_side()}
         elif self._solver is Fused.RUNNING:
             self._launches = {Stage.READ_RUNNING: self._solve(), Stage.APPLY: self._apply()}
         else:
@@ -91,19 +110,18 @@ class Schedule:
         self._bindings = {name: (place, 0) for place, name in enumerate(operands)}
         for flat, sections in (("state", problem.largest_state), ("scratch", self.scratch)):
             self._bindings |= {name: (TENSORS.index(flat), 4 * at) for name, at in sections.offsets.items()}
-        self._series: dict[Stages, Series] = {}
 
     def series(self, stages: Stages) -> Series:
-        if stages not in self._series:
-            launches = [each for stage in stages for each in self._launches.get(stage, ())]
-            self._series[stages] = Series(launches, self._bindings)
-        return self._series[stages]
+        return Series([each for stage in stages for each in self._launches.get(stage, ())], self._bindings)
 
     def sizes(self, geometry: Geometry) -> tuple[int, ...]:
         """The values of SIZES."""
         layout, samples = geometry.layout, geometry.samples
         programs = self._moment_split.programs(samples), self._apply_split.programs(samples)
         return layout.outer, layout.inner, *geometry.strides, samples, *programs
+
+    def named_sizes(self, geometry: Geometry) -> dict[str, int]:
+        return dict(zip(SIZES, self.sizes(geometry), strict=True))
 
     def _reserve(self, **shapes: tuple[int, ...]) -> None:
         self._scratch |= shapes
@@ -141,8 +159,9 @@ class Schedule:
         self._reserve(
             partial_products=(splits, tiles, TILE, TILE), partial_sums=(splits, tiles // across, TILE)
         )
-        # A program adds TILE rows at a time: one row of many splits, or many rows of a few.
-        at_once = min(next_power_of_2(splits), TILE)
+        # A program adds TILE rows at a time: one row of many splits, or many rows of a few. There are just
+        # three shapes, since each is compiled and probed, and InstanceWhitening's groups follow its batch.
+        at_once = TILE if splits > 32 else 8 if splits > 8 else 2
         return [
             self._launch(moments.partial_moments, (tiles, Operand("splits")), tile),
             self._launch(
@@ -155,42 +174,43 @@ class Schedule:
         ]
 
     def _apply(self) -> list[Launch]:
-        if self._problem.form.samples == 0:
+        tile, tiles = self._streaming_tile("apply", 16 if self._tiles == 1 else 32), self._bands * self._tiles
+        most = self._most_splits(tile, tiles) if self._tiles == 1 else math.inf
+        self._apply_split = _Split(tile.block, most, tiles, besides=self._updates * tiles * self._tiles)
+        if self._problem.form.samples == 0 and not self._updates:
             return []
-        tile = self._streaming_tile("apply", 16 if self._tiles == 1 else 32)
-        tiles = self._bands * self._tiles
-        if self._tiles == 1:
-            self._apply_split = _Split(tile.block, self._most_splits(tile, tiles))
-            return [self._launch(apply.apply, (tiles, Operand("appliers")), tile)]
-        self._apply_split = _Split(tile.block, math.inf, tiles)
-        return [self._launch(apply.apply_tiled, (Operand("appliers"),), tile)]
+        unused = {} if self._updates else dict.fromkeys((*BUFFERS, "count", "cov"))
+        return [self._launch(apply.apply, (Operand("appliers"),), tile, **unused)]
 
     def _solve(self) -> list[Launch]:
         problem, solver = self._problem, self._solver
         if solver is Fused.PYTORCH:
             return []
-        learns = solver in (Fused.KL, Fused.FROBENIUS)
         small = problem.size <= TILE
         block = max(next_power_of_2(min(problem.size, TILE)), 16)  # the least that `tl.dot` takes
         whole = TILES["whole"]._replace(block=block, warps=min(TILES["whole"].warps, block // 16))
         if solver is Fused.NEWTON_SCHULZ and small:
+            self._reserve_powers(1)
             return [self._tiled(solve_newton_schulz.newton_schulz_whole, whole)]
         if solver is Fused.NEWTON_SCHULZ:
+            tile = self._product_tile(problem.size)
+            self._reserve_powers((self._ld // tile.block) ** 2)
             return [
                 self._tiled(solve_newton_schulz.newton_schulz_start, _ELEMENTWISE),
-                *self._newton_schulz(self._product_tile(problem.size), difference=False),
-                self._tiled(
-                    solve_newton_schulz.newton_schulz_finish,
-                    whole if problem.recipe.dense else _ELEMENTWISE,
-                    last=max(self._T - 1, 0),
-                ),
+                *self._newton_schulz(tile),
+                self._tiled(solve_newton_schulz.newton_schulz_finish, tile, last=max(self._T - 1, 0)),
             ]
-        if learns and small:
+        if not self._learns:
+            return [self._tiled(solve_fixed.fixed_matrix, whole)]
+        self._reserve(learnt=(problem.groups, problem.size, problem.size))
+        if small:
             return [self._tiled(solve_swbn.swbn_whole, whole)]
-        return [
-            *(self._swbn_step() if learns else []),
-            self._tiled(solve_fixed.fixed_matrix, whole),
-        ]
+        return [*self._swbn_step(), self._tiled(solve_fixed.fixed_matrix, whole, matrix=Operand("learnt"))]
+
+    def _reserve_powers(self, parts: int) -> None:
+        if "running_power" in self._buffers:
+            self._reserve(powers=(self._problem.groups, parts))
+            self._known["parts"] = parts
 
     @staticmethod
     def _product_tile(order: int) -> Tile:
@@ -198,22 +218,16 @@ class Schedule:
             return TILES["small_product"]
         return TILES["medium_product" if order <= _MEDIUM_PRODUCT else "large_product"]
 
-    def _newton_schulz(self, tile: Tile, difference: bool) -> list[Launch]:
-        """Step 0 has no product for P or U, and the last step needs no Q, M or D."""
-        launches, T = [], self._T
-        for k in range(T):
-            first_job = 0 if k + 1 < T else 1
-            jobs = (2 + difference if k > 0 else 1) - first_job
-            if jobs > 0:
-                launches.append(
-                    self._tiled(
-                        solve_newton_schulz.newton_schulz_squares, tile, jobs, k=k, first_job=first_job
-                    )
-                )
-            if k + 1 < T:
-                launches.append(
-                    self._tiled(solve_newton_schulz.newton_schulz_cubes, tile, 1 + difference, k=k)
-                )
+    def _newton_schulz(self, tile: Tile) -> list[Launch]:
+        """Step 0 has no product for P, and the last step needs no Q or M."""
+        launches = []
+        for k in range(self._T):
+            needs_m = k + 1 < self._T
+            if jobs := needs_m + (k > 0):
+                squares = solve_newton_schulz.newton_schulz_squares
+                launches.append(self._tiled(squares, tile, jobs, k=k, first_job=int(not needs_m)))
+            if needs_m:
+                launches.append(self._tiled(solve_newton_schulz.newton_schulz_cubes, tile, k=k))
         return launches
 
     def _swbn_step(self) -> list[Launch]:
@@ -232,24 +246,22 @@ class Schedule:
             self._tiled(solve_swbn.swbn_finish, _ELEMENTWISE, change=change, NORMS=norms),
         ]
 
-    def _sample_side(self, running: bool) -> list[Launch]:
+    def _sample_side(self) -> list[Launch]:
         groups, ld, width = self._problem.largest_state.shapes["K"]
         strips = groups * width // sample_side.STRIP.value
         self._known["Xc"] = Operand("K")
         self._reserve(variances=(strips,))
-        if running:
-            self._reserve(U=(2, *self._matrices), D=(2, *self._matrices))
-            self._reserve(F=self._matrices, V=(groups, ld, width))
         # Chosen by the width alone, so that a new batch size compiles nothing.
         small, wide = TILES["small_product"], self._product_tile(max(width, _MEDIUM_PRODUCT))
-        applying = groups * (ld // wide.block) * (width // wide.block), 1 + running
+        tiles = (ld // wide.block) * (width // wide.block)
+        self._reserve_powers(tiles)
         launches = [
             self._launch(sample_side.centre, (strips,), _CENTRE),
             self._tiled(sample_side.gram, small),
-            *self._newton_schulz(small, difference=running),
-            self._launch(sample_side.apply_to_samples, applying, wide),
+            *self._newton_schulz(small),
+            self._launch(sample_side.apply_to_samples, (groups * tiles,), wide),
         ]
-        if running:
+        if self._updates:
             launches.append(
                 self._launch(sample_side.update_running, (groups * (width // wide.block) ** 2,), wide)
             )

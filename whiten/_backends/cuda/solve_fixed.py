@@ -7,8 +7,6 @@ from .primitives import (
     Block,
     Pointer,
     Scalar,
-    blend,
-    blend_mean,
     both_below,
     dense_weight,
     dot,
@@ -16,10 +14,12 @@ from .primitives import (
     follow_previous_kernel,
     inverse_sqrt,
     is_finite,
+    kernel,
     matrix_tile,
     strided_sum,
     times_weight,
 )
+from .running import store_share
 
 
 @triton.jit
@@ -41,20 +41,25 @@ def _transposed_tile(matrix: Pointer, rows: Block, columns: Block, SIZE: tl.cons
     return tl.trans(tl.load(matrix + entries(columns, rows, SIZE), both_below(columns, rows, SIZE), 0.0))
 
 
-@triton.jit
+@kernel
 def fixed_matrix(
-    cov: Pointer,  # None in evaluation, which reads `mean` and `var` instead of updating them
+    cov: Pointer,  # None in evaluation, which reads the running mean and variance
     shift: Pointer,
     delta: Pointer,
     s: Pointer,
     W: Pointer,
     K: Pointer,
     weight: Pointer,
-    mean: Pointer,
+    running_mean: Pointer,
     matrix: Pointer,
-    var: Pointer,
+    running_var: Pointer,
+    count: Pointer,
+    batches: Pointer,
+    shares: Pointer,
     eps: Scalar,
     momentum: Scalar,
+    per_sample: Scalar,
+    warmup: Scalar,
     SIZE: tl.constexpr,
     LD: tl.constexpr,
     DENSE: tl.constexpr,
@@ -71,19 +76,16 @@ def fixed_matrix(
     scale = tl.full((BLOCK,), 1.0, tl.float32)
     if cov is not None:
         cov += group * (LD * LD)
-        v = batch_variance(cov, rows, SIZE, LD)
-        scale = standardiser(v, eps)
+        scale = standardiser(batch_variance(cov, rows, SIZE, LD), eps)
         tl.store(s + channel, scale, leads)
-        if mean is not None:  # noqa: SIM102 (this test is made at compile time)
-            if left == 0:
-                updates = leads & is_finite(strided_sum(cov, SIZE, LD + 1))
-                blend_mean(mean, shift, delta, channel, momentum, updates)
-                blend(var + channel, v, momentum, updates)
+        if top + left == 0:
+            trace = strided_sum(cov, SIZE, LD + 1)
+            store_share(shares, batches, count, group, trace, momentum, per_sample, warmup)
     else:
-        tl.store(shift + channel, tl.load(mean + channel, leads), leads)
+        tl.store(shift + channel, tl.load(running_mean + channel, leads), leads)
         tl.store(delta + channel, 0.0, leads)
-        if var is not None:
-            scale = standardiser(tl.load(var + channel, rows < SIZE, 1.0), eps)
+        if running_var is not None:
+            scale = standardiser(tl.load(running_var + channel, rows < SIZE, 1.0), eps)
 
     matrix += group * (SIZE * SIZE)
     w = scale[:, None] * _transposed_tile(matrix, rows, columns, SIZE)

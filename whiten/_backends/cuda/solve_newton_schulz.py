@@ -2,8 +2,7 @@
 
 A group of at most TILE is one program. Larger matrices take one launch for each dependent stage, and since
 all of them are symmetric, a program computes a tile of the upper triangle and mirrors it.
-`M`, `P` and `Q` are (steps, G, ld, ld), and `P[k]` is Pₖ₊₁. `U` and `D` keep only their last two steps,
-and `F` is (b²xₖ − 2ab) Mₖ + b² Qₖ, the part of Dₖ₊₁/Dₖ that is no multiple of I.
+`M`, `P` and `Q` are (steps, G, ld, ld), and `P[k]` is Pₖ₊₁.
 `STEPS` is (a₀, b₀, a₁, b₁, …), and its last pair repeats. So one pair compiles to constants, for every T.
 """
 
@@ -14,8 +13,6 @@ from .primitives import (
     Block,
     Pointer,
     Scalar,
-    blend,
-    blend_mean,
     both_below,
     dense_weight,
     dot,
@@ -24,12 +21,14 @@ from .primitives import (
     identity,
     inverse_sqrt,
     is_finite,
+    kernel,
     matrix_tile,
     product,
     store_symmetric,
     strided_sum,
     times_weight,
 )
+from .running import store_share
 
 
 @triton.jit
@@ -61,47 +60,22 @@ def next_m(M: Block, Q: Block, QM: Block, a: Scalar, b: Scalar) -> Block:
     return (a * a) * M - (2 * a * b) * Q + (b * b) * QM
 
 
-@triton.jit
-def scalar_iterates(e: Scalar, steps: Scalar, STEPS: tl.constexpr) -> tuple[Scalar, Scalar]:
-    """xₖ and pₖ: the recurrence at the eigenvalue e, which A has where a batch has no variance."""
-    x, p = e, tl.full((), 1.0, tl.float32)
-    for k in range(steps):
-        a, b = coefficients(STEPS, k)
-        r = a - b * x
-        x, p = x * r * r, p * r
-    return x, p
-
-
-@triton.jit
-def _blend_matrix(
-    matrix: Pointer,
-    W: Block,
-    tau: Scalar,
-    group: Scalar,
-    rows: Block,
-    columns: Block,
-    momentum: Scalar,
-    SIZE: tl.constexpr,
-) -> None:
-    if matrix is not None:
-        at = matrix + group * (SIZE * SIZE) + entries(rows, columns, SIZE)
-        blend(at, W, momentum, both_below(rows, columns, SIZE) & is_finite(tau))
-
-
-@triton.jit(do_not_specialize=["T"])
+@kernel
 def newton_schulz_whole(
     cov: Pointer,
-    shift: Pointer,
-    delta: Pointer,
     tau: Pointer,
     M: Pointer,
     P: Pointer,
     K: Pointer,
     weight: Pointer,
-    mean: Pointer,
-    matrix: Pointer,
+    count: Pointer,
+    batches: Pointer,
+    shares: Pointer,
+    powers: Pointer,
     eps: Scalar,
     momentum: Scalar,
+    per_sample: Scalar,
+    warmup: Scalar,
     T: Scalar,
     STEPS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -118,6 +92,7 @@ def newton_schulz_whole(
     cov += group * (SIZE * SIZE)
     trace = trace_of_sigma(strided_sum(cov, SIZE, SIZE + 1), eps, SIZE)
     tl.store(tau + group, trace)
+    store_share(shares, batches, count, group, trace, momentum, per_sample, warmup)
 
     m, p = first_iterates(tl.load(cov + at, inside, 0.0), identity(index, index), trace, eps, T, STEPS)
     tl.store(M + group * (SIZE * SIZE) + at, m, inside)
@@ -135,17 +110,16 @@ def newton_schulz_whole(
         tl.store(P + slot + at, p, inside)
 
     W = tl.where(inside, p * inverse_sqrt(trace), 0.0)
-    _blend_matrix(matrix, W, trace, group, index, index, momentum, SIZE)
+    if powers is not None:
+        tl.store(powers + group, tl.sum(dot(W, tl.load(cov + at, inside, 0.0), PRECISION) * W))
     if DENSE:
         W = dot(W, dense_weight(weight, group, index, index, SIZE), PRECISION)
     else:
         W = times_weight(W, weight, group * SIZE + index, index < SIZE)
     tl.store(K + group * (SIZE * SIZE) + at, W, inside)
-    if mean is not None:
-        blend_mean(mean, shift, delta, group * SIZE + index, momentum, (index < SIZE) & is_finite(trace))
 
 
-@triton.jit(do_not_specialize=["T"])
+@kernel
 def newton_schulz_start(
     cov: Pointer,
     tau: Pointer,
@@ -171,16 +145,11 @@ def newton_schulz_start(
     tl.store(P + at, p)
 
 
-@triton.jit(do_not_specialize=["k", "first_job", "groups"])
+@kernel
 def newton_schulz_squares(
-    tau: Pointer,
     M: Pointer,
     P: Pointer,
     Q: Pointer,
-    U: Pointer,
-    D: Pointer,
-    F: Pointer,
-    eps: Scalar,
     k: Scalar,
     first_job: Scalar,
     groups: Scalar,
@@ -192,49 +161,31 @@ def newton_schulz_squares(
     PRECISION: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The products that need only Mₖ. Jobs: Qₖ, Pₖ₊₁, Uₖ₊₁. Grid: (G · tiles², jobs)."""
+    """The products that need only Mₖ. Jobs: Qₖ and Pₖ₊₁. Grid: (G · tiles², jobs)."""
     follow_previous_kernel(OVERLAP)
     group, top, left = matrix_tile(ld, ld, BLOCK)
     if top > left:
         return
     rows, columns = top + tl.arange(0, BLOCK), left + tl.arange(0, BLOCK)
-    at = entries(rows, columns, ld)
-    first, step = group * ld * ld, groups.to(tl.int64) * ld * ld
-    now = first + k * step
-    job = first_job + tl.program_id(1)
+    step = groups.to(tl.int64) * ld * ld
+    now, job = group * ld * ld + k * step, first_job + tl.program_id(1)
 
     factor, target = M + now, Q + now
     if job == 1:
         factor, target = P + now - step, P + now
-    if U is not None:  # noqa: SIM102 (this test is made at compile time)
-        if job == 2:
-            factor, target = U + first + k % 2 * step, U + first + (k + 1) % 2 * step
-    # The terms are loaded first, so that the product hides the wait for them.
-    own = tl.load(factor + at)
-    if U is not None:
-        d, trace = tl.load(D + first + k % 2 * step + at), tl.load(tau + group)
+    own = tl.load(factor + entries(rows, columns, ld))  # first, so that the product hides the wait for it
     # Mₖ is symmetric, so its rows serve as its columns, and both operands are read along the sum.
     result = product(factor + rows * ld, 1, M + now + columns * ld, 1, ld, DEPTH, LAYERS, PRECISION)
-    a, b = coefficients(STEPS, k)
-    if job > 0:
+    if job == 1:
+        a, b = coefficients(STEPS, k)
         result = a * own - b * result
-    if U is not None:
-        x, p = scalar_iterates(eps / trace, k, STEPS)
-        if job == 0:
-            store_symmetric(F + first, b * (b * x - 2 * a) * own + (b * b) * result, rows, columns, ld)
-        elif job == 2:
-            result -= b * p * d
     store_symmetric(target, result, rows, columns, ld)
 
 
-@triton.jit(do_not_specialize=["k", "groups"])
+@kernel
 def newton_schulz_cubes(
-    tau: Pointer,
     M: Pointer,
     Q: Pointer,
-    D: Pointer,
-    F: Pointer,
-    eps: Scalar,
     k: Scalar,
     groups: Scalar,
     ld: Scalar,
@@ -245,72 +196,72 @@ def newton_schulz_cubes(
     PRECISION: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The products that need Qₖ too. Jobs: Mₖ₊₁, Dₖ₊₁. Grid: (G · tiles², jobs)."""
+    """Mₖ₊₁, which needs Qₖ too. Grid: (G · tiles²,)."""
     follow_previous_kernel(OVERLAP)
     group, top, left = matrix_tile(ld, ld, BLOCK)
     if top > left:
         return
     rows, columns = top + tl.arange(0, BLOCK), left + tl.arange(0, BLOCK)
-    at = entries(rows, columns, ld)
-    first, step = group * ld * ld, groups.to(tl.int64) * ld * ld
-    M += first + k * step
-    Q += first + k * step
+    at, step = entries(rows, columns, ld), groups.to(tl.int64) * ld * ld
+    M += group * ld * ld + k * step
+    Q += group * ld * ld + k * step
 
-    factor, other, target = Q, M, M + step
-    if D is not None:
-        trace = tl.load(tau + group)
-        if tl.program_id(1) == 1:
-            factor, other, target = D + first + k % 2 * step, F + first, D + first + (k + 1) % 2 * step
-    own, m = tl.load(factor + at), tl.load(M + at)
-    products = product(factor + rows * ld, 1, other + columns * ld, 1, ld, DEPTH, LAYERS, PRECISION)
+    m, q = tl.load(M + at), tl.load(Q + at)
+    cube = product(Q + rows * ld, 1, M + columns * ld, 1, ld, DEPTH, LAYERS, PRECISION)
     a, b = coefficients(STEPS, k)
-    result = next_m(m, own, products, a, b)
-    if D is not None:  # noqa: SIM102 (this test is made at compile time)
-        if tl.program_id(1) == 1:
-            x, _ = scalar_iterates(eps / trace, k, STEPS)
-            result = (a - b * x) * (a - b * x) * own + products
-    store_symmetric(target, result, rows, columns, ld)
+    store_symmetric(M + step, next_m(m, q, cube, a, b), rows, columns, ld)
 
 
-@triton.jit(do_not_specialize=["last", "groups"])
+@kernel
 def newton_schulz_finish(
-    shift: Pointer,
-    delta: Pointer,
+    cov: Pointer,
     tau: Pointer,
     P: Pointer,
     K: Pointer,
     weight: Pointer,
-    mean: Pointer,
-    matrix: Pointer,
+    count: Pointer,
+    batches: Pointer,
+    shares: Pointer,
+    powers: Pointer,  # (G, tiles²): each tile's part of tr(W cov W)
     momentum: Scalar,
+    per_sample: Scalar,
+    warmup: Scalar,
     last: Scalar,
     groups: Scalar,
     SIZE: tl.constexpr,
     LD: tl.constexpr,
     DENSE: tl.constexpr,
     BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr,
+    LAYERS: tl.constexpr,
     PRECISION: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """K and the running statistics from P_T, which is `P[last]`. Grid: (G · tiles²,)."""
+    """K and the output's power from P_T, which is `P[last]`. Grid: (G · tiles²,)."""
     follow_previous_kernel(OVERLAP)
     group, top, left = matrix_tile(LD, LD, BLOCK)
     rows, columns = top + tl.arange(0, BLOCK), left + tl.arange(0, BLOCK)
+    first, at = group * (LD * LD), entries(rows, columns, LD)
+    P += last.to(tl.int64) * groups * (LD * LD) + first
     trace = tl.load(tau + group)
-    P += (last * groups + group) * (LD * LD)
     scale = inverse_sqrt(trace)
-    W = tl.where(both_below(rows, columns, SIZE), tl.load(P + entries(rows, columns, LD)) * scale, 0.0)
-    _blend_matrix(matrix, W, trace, group, rows, columns, momentum, SIZE)
+    if top + left == 0:
+        store_share(shares, batches, count, group, trace, momentum, per_sample, warmup)
+
     if DENSE:
-        W = tl.zeros((BLOCK, BLOCK), tl.float32)
-        for start in range(0, SIZE, BLOCK):
-            inner = start + tl.arange(0, BLOCK)
+        k = tl.zeros((BLOCK, BLOCK), tl.float32)
+        for start in range(0, SIZE, DEPTH):
+            inner = start + tl.arange(0, DEPTH)
             p = tl.load(P + entries(rows, inner, LD), both_below(rows, inner, SIZE), 0.0)
-            W += dot(p * scale, dense_weight(weight, group, inner, columns, SIZE), PRECISION)
+            k += dot(p * scale, dense_weight(weight, group, inner, columns, SIZE), PRECISION)
     else:
-        W = times_weight(W, weight, group * SIZE + columns, columns < SIZE)
-    tl.store(K + group * (LD * LD) + entries(rows, columns, LD), W)
-    if mean is not None:
-        blend_mean(
-            mean, shift, delta, group * SIZE + rows, momentum, (rows < SIZE) & (left == 0) & is_finite(trace)
-        )
+        k = tl.load(P + at, both_below(rows, columns, SIZE), 0.0) * scale
+        k = times_weight(k, weight, group * SIZE + columns, columns < SIZE)
+    tl.store(K + first + at, k)
+
+    if powers is not None:
+        power = 0.0
+        if top <= left:  # P_T cov is symmetric, since the two commute
+            weighted = product(P + rows * LD, 1, cov + first + columns * LD, 1, LD, DEPTH, LAYERS, PRECISION)
+            power = tl.sum((weighted * scale) * (tl.load(P + at) * scale)) * tl.where(top < left, 2.0, 1.0)
+        tl.store(powers + tl.program_id(0), power)

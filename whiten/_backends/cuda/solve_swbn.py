@@ -1,4 +1,7 @@
-"""One step of SWBN's whitening matrix: one program for a group of at most TILE, five launches otherwise."""
+"""One step of SWBN's whitening matrix: one program for a group of at most TILE, five launches otherwise.
+
+The new matrix goes to `learnt`, in scratch memory, and from there to the layer in the last launch.
+"""
 
 import triton
 import triton.language as tl
@@ -8,20 +11,19 @@ from .primitives import (
     Block,
     Pointer,
     Scalar,
-    blend,
-    blend_mean,
     both_below,
     dense_weight,
     dot,
     entries,
     follow_previous_kernel,
     identity,
-    is_finite,
+    kernel,
     matrix_tile,
     product,
     strided_sum,
     times_weight,
 )
+from .running import store_share
 from .solve_fixed import batch_variance, standardiser
 
 LONGEST_STEP, RIDGE = tl.constexpr(swbn.LONGEST_STEP), tl.constexpr(swbn.RIDGE)
@@ -46,21 +48,23 @@ def _capped(w: Block, trace: Scalar, max_trace: Scalar) -> Block:
     return w * tl.where(trace > max_trace, max_trace / trace, 1.0)
 
 
-@triton.jit
+@kernel
 def swbn_whole(
     cov: Pointer,
-    shift: Pointer,
-    delta: Pointer,
     s: Pointer,
     W: Pointer,
     K: Pointer,
     weight: Pointer,
-    mean: Pointer,
     matrix: Pointer,
-    var: Pointer,
+    learnt: Pointer,
+    count: Pointer,
+    batches: Pointer,
+    shares: Pointer,
     alpha_on_device: Pointer,
     eps: Scalar,
     momentum: Scalar,
+    per_sample: Scalar,
+    warmup: Scalar,
     alpha: Scalar,
     max_trace: Scalar,
     SIZE: tl.constexpr,
@@ -80,11 +84,8 @@ def swbn_whole(
     cov += first
     matrix += first
     v = batch_variance(cov, index, SIZE, SIZE)
-    finite = is_finite(tl.sum(v))
     tl.store(s + channel, standardiser(v, eps), exists)
-    if mean is not None:
-        blend_mean(mean, shift, delta, channel, momentum, exists & finite)
-        blend(var + channel, v, momentum, exists & finite)
+    store_share(shares, batches, count, group, tl.sum(v), momentum, per_sample, warmup)
 
     tl.debug_barrier()  # s is read back where it is needed: a thread would compute and keep up to 32 values
     old, scale = tl.load(matrix + at, inside, 0.0), tl.load(s + channel, exists, 0.0)
@@ -107,8 +108,7 @@ def swbn_whole(
     inside, at = both_below(rows, index, SIZE), entries(rows, index, SIZE)
     w = tl.load(matrix + at, inside, 0.0) - change
     w = _capped(0.5 * (w + tl.trans(w)), tl.sum(w * identity(rows, index)), max_trace)
-    tl.debug_barrier()  # every thread has read the old matrix, in whichever layouts the compiler chose
-    tl.store(matrix + at, w, inside & finite)
+    tl.store(learnt + first + at, w, inside)
 
     w *= tl.load(s + channel, exists, 0.0)[:, None]
     tl.store(W + first + at, w, inside)
@@ -119,7 +119,7 @@ def swbn_whole(
     tl.store(K + first + at, k, inside)
 
 
-@triton.jit
+@kernel
 def swbn_start(
     cov: Pointer,
     matrix: Pointer,
@@ -151,7 +151,7 @@ def swbn_start(
     tl.store(old + at, tl.load(source, both_below(rows, columns, SIZE), 0.0))
 
 
-@triton.jit
+@kernel
 def swbn_product(
     a: Pointer,
     b: Pointer,
@@ -179,14 +179,13 @@ def swbn_product(
     tl.store(result + first + entries(rows, columns, LD), tile)
 
 
-@triton.jit
+@kernel
 def swbn_finish(
-    cov: Pointer,
     old: Pointer,
     change: Pointer,
     norms: Pointer,
     R_norms: Pointer,
-    matrix: Pointer,
+    learnt: Pointer,
     alpha_on_device: Pointer,
     alpha: Scalar,
     max_trace: Scalar,
@@ -197,12 +196,10 @@ def swbn_finish(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Takes the step, symmetrises, caps the trace, and stores the matrix. Grid: (G · tiles²,)."""
+    """Takes the step, symmetrises, and caps the trace. Grid: (G · tiles²,)."""
     follow_previous_kernel(OVERLAP)
     group, top, left = matrix_tile(LD, LD, BLOCK)
     first = group * (LD * LD)
-    if ~is_finite(strided_sum(cov + first, SIZE, LD + 1)):
-        return
     rows, columns = top + tl.arange(0, BLOCK), left + tl.arange(0, BLOCK)
     old += first
     change += first
@@ -217,5 +214,5 @@ def swbn_finish(
     w = tl.load(old + at) - step * tl.load(change + at)
     w = 0.5 * (w + tl.trans(tl.load(old + mirror) - step * tl.load(change + mirror)))
     trace = strided_sum(old, SIZE, LD + 1) - step * strided_sum(change, SIZE, LD + 1)
-    target = matrix + group * (SIZE * SIZE) + entries(rows, columns, SIZE)
+    target = learnt + group * (SIZE * SIZE) + entries(rows, columns, SIZE)
     tl.store(target, _capped(w, trace, max_trace), both_below(rows, columns, SIZE))

@@ -44,7 +44,7 @@ enum cudaError_t {
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization };
 enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
-enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal, cudaStreamCaptureModeRelaxed };
+enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal = 0, cudaStreamCaptureModeRelaxed = 2 };
 constexpr unsigned cudaStreamNonBlocking = 1;
 using cudaStream_t = struct CUstream_st*;
 using cudaGraph_t = struct CUgraph_st*;
@@ -140,11 +140,6 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
 }
 
 template <class Value>
-Value __ldg(const Value* address) {
-  return *address;
-}
-
-template <class Value>
 Value __ldcg(const Value* address) {
   return *address;
 }
@@ -155,6 +150,8 @@ void __stwb(Value* address, Value value) {
 }
 
 inline int min(int a, int b) { return a < b ? a : b; }
+inline float __fdividef(float a, float b) { return a / b; }
+#define __expf expf  // which glibc declares, but does not export
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t{a} * b >> 32; }
 inline float __uint_as_float(unsigned bits) { return cuda_on_cpu::bits_as<float>(bits); }
 inline unsigned __float_as_uint(float value) { return cuda_on_cpu::bits_as<unsigned>(value); }

@@ -1,5 +1,5 @@
-// Stands in for csrc/cuda/ptx.cuh, whose include guard it takes. Memory is touched here, where the sanitizers see
-// it, and the lanes of a warp exchange registers in instructions.cpp, where they do not.
+// Stands in for csrc/cuda/ptx.cuh, whose include guard it takes. Memory is touched here, where the sanitizers
+// see it, and the lanes of a warp exchange registers in instructions.cpp, where they do not.
 #define WHITEN_PTX_CUH_
 
 #include <cuda_runtime.h>
