@@ -95,7 +95,7 @@ class Layer:
         if not self.samples[g]:
             return self.matrix[g].T
         cov, p = self.cov[g], self.power[g]
-        target = min(1.001 * p, 1.4 * p / (1 + 1.4 * p / self.samples[g]))
+        target = min(1.001 * p, 1.4 * p / (1 + 1.4 * p / max(self.samples[g] - 1, 1)))
         lam = np.linalg.eigvalsh(cov).clip(0)
         low, high = 1e-30, 1e4 * (lam.sum() + self.eps)
         for _ in range(60):

@@ -70,9 +70,9 @@ def _spectrum(cov: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _target(power: Tensor, samples: Tensor) -> Tensor:
-    """A matrix that gives N samples of its own a power d gives unseen ones about d/(1 − d/N)."""
+    """A matrix that gives N + 1 centred samples of its own a power d gives unseen ones about d/(1 − d/N)."""
     unseen = _MOST_UNSEEN * power
-    return torch.minimum(_ROUNDING * power, unseen / (1 + unseen / samples))
+    return torch.minimum(_ROUNDING * power, unseen / (1 + unseen / (samples - 1).clamp_min(1)))
 
 
 def _least_ridge(

@@ -45,10 +45,9 @@ def refresh(running: Running, solver: Solver, eps: float) -> None:
 
 
 def refresh_for_evaluation(running: Running, solver: Solver, eps: float, frozen: bool) -> None:
-    """`refresh` as PyTorch's mode allows. A graph takes a `frozen` layer's matrix as it is."""
+    """`refresh` as PyTorch's mode allows. A CUDA graph takes a `frozen` layer's matrix as it is."""
     if compat.is_traced():
-        if not frozen:
-            torch.ops.whiten.refresh(*running, operators.encode(solver), eps)
+        torch.ops.whiten.refresh(*running, operators.encode(solver), eps)
     elif compat.in_function_transform():  # whose tensors may be wrapped, and stacked for several models
         with compat.outside_function_transforms():
             unwrapped = Running._make(None if t is None else torch.func.debug_unwrap(t) for t in running)
