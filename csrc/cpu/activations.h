@@ -3,6 +3,7 @@
 
 #include "halves.h"
 #include "panels.h"
+#include "prefetcher.h"
 
 namespace whiten::cpu {
 namespace {
@@ -15,6 +16,9 @@ struct Region {
   int samples() const { return end_sample - first_sample; }
   Region part(int64_t first, int count) const {
     return {first, std::min(first + count, end_sample), first_channel, channels};
+  }
+  Region columns(int left, int count) const {
+    return {first_sample, end_sample, first_channel + left, std::min(count, channels - left)};
   }
 };
 
@@ -38,6 +42,7 @@ struct Elements {
   Matrix floats() const {
     return dtype == Dtype::kFloat32 ? Matrix{static_cast<float*>(data), row, column} : Matrix{};
   }
+  Elements transposed() const { return {data, dtype, column, row}; }
   uint16_t* half(int64_t i, int64_t j) const { return static_cast<uint16_t*>(data) + i * row + j * column; }
 };
 
@@ -99,15 +104,39 @@ void write(const Activation& array, Matrix panel, int64_t inner, const Region& r
   });
 }
 
-// With X = x − shift, and Y = y or else X: XᵀY for each group, then sum(X) and sum(Y) as two more rows.
+void prefetch(Prefetcher& prefetcher, const Activation& array, int64_t inner, const Region& region) {
+  if (!array.data || region.samples() <= 0) return;
+  if (inner > 1 && inner < kLine) return;  // small planes lie side by side, which the hardware foresees
+  const int bytes = element_bytes(array.dtype);
+  for_each_run(array, inner, region, [&](Elements run, int, int samples) {
+    if (run.column == 1) {
+      prefetcher.add(run.data, run.row * bytes, samples, region.channels * bytes);
+    } else if (run.row == 1) {
+      prefetcher.add(run.data, run.column * bytes, region.channels, samples * bytes);
+    }
+  });
+}
+
+// Turns y into y ⊙ act′(X K + offset). That sum is taken as `Apply` takes it, so it has the forward's bits.
+struct Gate {
+  Nonlinearity kind;
+  Matrices K;
+  const float* offset;  // one for each channel
+  Activation out;       // keeps the result, if it has data
+};
+
+// With X = x − shift, and Y = the gated y or else X: XᵀY for each group, then sum(X) and sum(Y) as two more
+// rows. Without `sums` it only gates.
 struct Moments {
   Shape shape;
   Activation x, y;
   const float* shift;  // one for each channel
   double* sums;        // (groups, size + 2, size)
+  Gate gate;
 };
 
-// out = X x_matrix + X ⊙ x_scale + y y_matrix + offset, with X = x − shift. One of X's factors at most.
+// out = act(X x_matrix + X ⊙ x_scale + y y_matrix + offset), with X = x − shift. One of X's factors at most.
+// `out` may be y.
 struct Apply {
   Shape shape;
   Activation out, x;
@@ -115,11 +144,12 @@ struct Apply {
   Activation y;
   Matrices y_matrix;
   const float *shift, *x_scale, *offset;  // one for each channel; x_scale may be null
+  Nonlinearity ending;
 };
 
-// One number for each channel of a region, and zeros for a tile that overhangs.
+// One number for each channel of a region, and zeros for a vector that overhangs.
 struct Row {
-  alignas(64) float values[kWidestGroup + kTileColumns] = {};
+  alignas(64) float values[kWidestGroup + kLine] = {};
 
   Row(const float* channels, const Region& region, float if_absent = 0) {
     for (int j = 0; j < region.channels; ++j)

@@ -74,16 +74,19 @@ class Fields {
 
   void take(int64_t (&strides)[3]) { take(strides[0], strides[1], strides[2]); }
   void take(Forward& c) {
-    take(c.x, c.y, c.state, c.weight, c.bias, c.mean, c.matrix, c.var, c.cov);
-    take(c.eps, c.momentum, c.alpha, c.max_trace);
+    take(c.x, c.y, c.state, c.weight, c.bias);
+    take(c.mean, c.matrix, c.var, c.running_cov, c.power, c.samples, c.batches, c.cov, c.exact_sums);
+    take(c.eps, c.momentum, c.alpha, c.max_trace, c.per_sample, c.warmup);
   }
   void take(Backward& c) {
-    take(c.x, c.dy, c.dx, c.state, c.weight, c.dweight, c.dbias, c.sums, c.total, c.B, c.dy_strides);
+    take(c.x, c.dy, c.dx, c.gated, c.state, c.weight, c.bias);
+    take(c.dweight, c.dbias, c.sums, c.total, c.B, c.dy_strides);
   }
   void take(Layer& l) {
     take(l.shape.outer, l.shape.inner, l.shape.groups, l.shape.size, l.side);
-    take(l.stages, l.solver, l.one_batch, l.dense, l.dtype, l.x_strides, l.dense_strides);
-    take(l.shift, l.delta, l.count, l.K, l.tau, l.M, l.P, l.W, l.s, l.longest_step, l.ridge, l.T);
+    take(l.stages, l.solver, l.one_batch, l.dense, l.ending, l.dtype, l.x_strides, l.dense_strides);
+    take(l.shift, l.delta, l.count, l.K, l.tau, l.products, l.M, l.P, l.W, l.s);
+    take(l.longest_step, l.ridge, l.most_momentum, l.polynomials, l.T);
     for (int k = 0; k < l.T && k < kMostSteps; ++k) take(l.steps[k].a, l.steps[k].b);
   }
 

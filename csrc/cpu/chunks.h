@@ -1,37 +1,46 @@
-// The two passes over a region of an activation in any layout. Each copies a chunk into a panel of samples ×
+// The two passes over a region of an activation in any layout. Each centres a chunk into a panel of samples ×
 // channels, and multiplies there while the next chunk is fetched.
 #pragma once
 
 #include "activations.h"
-#include "prefetcher.h"
+#include "tiles.h"
 
 namespace whiten::cpu {
 namespace {
 
 constexpr int kChunk = 64;          // samples
-constexpr int kShortChunk = 24;     // whole tiles, and few enough for a wide band to stay in the first cache
 constexpr int kChunksInFloat = 64;  // then the moments move to double, so their error does not grow with m
+constexpr int kApplyChunk = 48;     // whole tiles
+constexpr int kSlab = 64;           // channels
 
-// A group's last tile overhangs into the next group, or into the padding after the last one.
-class ChunkPanel : public Panel<kChunk, kWidestGroup + kTileColumns> {
- public:
-  ChunkPanel(int channels, int size) : Panel(channels - size + round_up(size, kTileColumns)) {
-    if (size % kTileColumns) zero(kChunk);
-  }
-};
-using MatrixPanel = Panel<kWidestGroup, kWidestGroup>;  // the matrices of a band, one below the other
-
-void prefetch_chunk(Prefetcher& prefetcher, const Activation& array, int64_t inner, const Region& chunk) {
-  if (!array.data || chunk.samples() <= 0) return;
-  if (inner > 1 && inner < kLine) return;  // small planes lie side by side, which the hardware foresees
-  for_each_run(array, inner, chunk,
-               [&](Elements run, int, int samples) { prefetcher.add(run, samples, chunk.channels); });
+// How many channels of a chunk are taken at a time: few, so that they stay in the first cache. A group that
+// ends inside a vector overhangs into the next, which must then come after it in the same panel.
+int slab_width(const Region& region, int size) {
+  return size % kLanes ? region.channels : std::max(kSlab / size, 1) * size;
 }
 
-// The chunk where it lies, if its rows are whole tiles as a panel's are, and otherwise no matrix.
+class ChunkPanel : public Panel<kChunk, kWidestGroup + kLine> {
+ public:
+  ChunkPanel(int channels, int size) : Panel(channels - size + round_up(size, kLanes)) {
+    if (size % kLanes) zero(kChunk);
+  }
+};
+
+// The matrices of a region's groups, one below the other.
+class MatrixPanel : public Panel<kWidestGroup, kWidestGroup> {
+ public:
+  MatrixPanel(const Matrices& matrices, int size, const Region& region) : Panel(size) {
+    if (!matrices.data) return;
+    if (size % kLanes) zero(region.channels);
+    for (int c = 0; c < region.channels; c += size)
+      copy(from(c, 0), matrices[(region.first_channel + c) / size], size, size);
+  }
+};
+
+// The chunk where it lies, if its rows are whole vectors as a panel's are, and otherwise no matrix.
 Matrix in_place(const Activation& array, const Shape& shape, const Region& chunk) {
   if (array.dtype != Dtype::kFloat32) return {};
-  if (!array.data || shape.inner != 1 || array.strides[1] != 1 || shape.size % kTileColumns) return {};
+  if (!array.data || shape.inner != 1 || array.strides[1] != 1 || shape.size % kLanes) return {};
   const int64_t start = chunk.first_sample * array.strides[0] + chunk.first_channel;
   return {static_cast<float*>(array.data) + start, array.strides[0], 1};
 }
@@ -39,151 +48,181 @@ Matrix in_place(const Activation& array, const Shape& shape, const Region& chunk
 // The chunk where it lies if a tile can take it so, or else its copy in the panel.
 Matrix view_or_read(Matrix panel, const Activation& array, const Shape& shape, const Region& chunk) {
   if (const Matrix view = in_place(array, shape, chunk); view.data) return view;
-  if (array.data) read(panel, array, shape.inner, chunk);
+  read(panel, array, shape.inner, chunk);
   return panel;
 }
 
-// Adds up the panel's samples in the precision of Sum, after subtracting `shift` from them in place.
-template <class Sum, bool kShifts>
-void add_samples(double* sums, Matrix panel, const Region& chunk, const float* shift) {
-  using Sums = std::conditional_t<std::is_same_v<Sum, float>, Vector, Doubles>;
-  using Floats = std::conditional_t<std::is_same_v<Sum, float>, Vector, HalfVector>;
-  constexpr int kStep = sizeof(Sums) / sizeof(Sum), kSteps = kLine / kStep;
-  const int samples = chunk.samples();
-  for (int j = 0; j < chunk.channels; j += kLine) {
-    Floats centre[kSteps];
-    Sums even[kSteps] = {}, odd[kSteps] = {};  // two, as each addition waits for the one before
-#pragma GCC unroll 8
-    for (int v = 0; v < kSteps; ++v) centre[v] = kShifts ? load<Floats>(shift + j + v * kStep) : Floats{};
-    const auto add = [&](Sums(&line)[kSteps], float* values) __attribute__((always_inline)) {
-#pragma GCC unroll 8
-      for (int v = 0; v < kSteps; ++v) {
-        Floats value = load<Floats>(values + v * kStep);
-        if (kShifts) store(values + v * kStep, value -= centre[v]);
-        line[v] += widen<Sums>(value, std::make_integer_sequence<int, kStep>());
-      }
-    };
-    float* values = panel.data + j;
-    for (int i = 0; i + 1 < samples; i += 2, values += 2 * panel.row)
-      add(even, values), add(odd, values + panel.row);
-    if (samples % 2) add(even, values);
-#pragma GCC unroll 8
-    for (int v = 0; v < kSteps; ++v) {
-      const Sums line = even[v] + odd[v];
-#pragma GCC unroll 16
-      for (int lane = 0; lane < kStep; ++lane) sums[j + v * kStep + lane] += line[lane];
+// Calls visit(j, the vectors value(i, j) of four samples i) for each vector of channels j. Zeros make up the
+// last four.
+template <class Value, class Visit>
+inline void for_each_four(const Region& chunk, Value value, Visit visit) {
+  const int64_t samples = chunk.samples(), channels = chunk.channels;
+  int64_t i = 0;
+  for (; i + 4 <= samples; i += 4) {
+    for (int64_t j = 0; j < channels; j += kLanes) {
+      const Vector a = value(i, j), b = value(i + 1, j), c = value(i + 2, j), d = value(i + 3, j);
+      visit(j, a, b, c, d);
     }
+  }
+  for (; i < samples; ++i) {
+    for (int64_t j = 0; j < channels; j += kLanes) visit(j, value(i, j), Vector{}, Vector{}, Vector{});
+  }
+}
+
+// Adds the vector value(i, j) to `sums` at j, for each sample i and each vector of channels j.
+template <bool kExact, class Value>
+inline void add_samples(double* sums, const Region& chunk, Value value) {
+  for_each_four(chunk, value, [=](int64_t j, auto... four) { add_four<kExact>(four...).add_to(sums + j); });
+}
+
+// A `value` that stores from − shift as it goes.
+inline auto centring(Matrix to, Matrix from, const float* shift) {
+  return [=](int64_t i, int64_t j) {
+    const Vector centred = load(from.data + i * from.row + j) - load(shift + j);
+    store(to.data + i * to.row + j, centred);
+    return centred;
+  };
+}
+
+// to = from − shift, whose samples are added to `sums`.
+template <bool kExact>
+void centre_and_add(double* sums, Matrix to, Matrix from, const Region& chunk, const float* shift) {
+  add_samples<kExact>(sums, chunk, centring(to, from, shift));
+}
+
+// z = kept = y ⊙ act′(z), whose samples are added to `sums`.
+void gate_and_add(Nonlinearity kind, double* sums, Matrix z, Matrix kept, Matrix y, const Region& chunk) {
+  with_kind(kind, [&](auto kind) {
+    add_samples<false>(sums, chunk, [=](int64_t i, int64_t j) {
+      const Vector gated = gate<kind()>(load(y.data + i * y.row + j), load(z.data + i * z.row + j));
+      store(z.data + i * z.row + j, gated);
+      store(kept.data + i * kept.row + j, gated);
+      return gated;
+    });
+  });
+}
+
+// Adds a region's products, one group below the other, and its sums to `totals`, as `Moments` lays them out.
+void add_to_totals(double* totals, Matrix products, const double* x_sums, const double* y_sums,
+                   const Region& region, int size, bool symmetric) {
+  for (int c = 0; c < region.channels; c += size) {
+    if (symmetric) mirror_upper_triangle(products.from(c, 0), size);
+    double* total = totals + (region.first_channel + c) * (size + 2);
+    for (int i = 0; i < size; ++i, total += size) {
+      const float* const row = products.at(c + i, 0);
+#pragma omp simd
+      for (int j = 0; j < size; ++j) total[j] += row[j];
+    }
+    for (int j = 0; j < size; ++j) total[j] += x_sums[c + j], total[size + j] += y_sums[c + j];
   }
 }
 
 // Writes the moments of a region to `totals`, which is laid out as `call.sums` is.
 void region_moments(const Moments& call, const Region& region, double* totals) {
-  const int size = call.shape.size, groups = region.channels / size;
-  const int64_t inner = call.shape.inner;
-  const bool symmetric = !call.y.data;
-  ChunkPanel x(region.channels, size), y_panel(region.channels, size);
-  MatrixPanel products(size);
+  const Shape& shape = call.shape;
+  const int size = shape.size, groups = region.channels / size, width = slab_width(region, size);
+  const bool symmetric = !call.y.data, gates = call.gate.kind != Nonlinearity::kNone;
+  ChunkPanel x(width, size), y_panel(width, size), z(width, size);
+  const MatrixPanel products({}, size, region), K(call.gate.K, size, region);
   const Row shift(call.shift, region);
-  std::fill_n(totals + region.first_channel * (size + 2), region.channels * (size + 2), 0.0);
+  Row offset(call.gate.offset, region);
+  double x_sums[kWidestGroup + kLine], y_sums[kWidestGroup + kLine];
 
+  // Y, given X in its panel.
+  const auto read_y = [&](const Region& slab, int left, Prefetcher& prefetcher) -> Matrix {
+    const Matrix y = view_or_read(y_panel, call.y, shape, slab);
+    if (!gates) {
+      add_samples<false>(y_sums + left, slab,
+                         [=](int64_t i, int64_t j) { return load(y.data + i * y.row + j); });
+      return y;
+    }
+    for (int c = 0; c < slab.channels; c += size) {
+      const Sum sum{1, {{x.from(0, c), K.from(left + c, 0)}}, {{1, {offset.values + left + c, 0, 1}}}};
+      multiply(z.from(0, c), sum, {slab.samples(), size, size}, &prefetcher);
+    }
+    const Matrix kept = in_place(call.gate.out, shape, slab);
+    gate_and_add(call.gate.kind, y_sums + left, z, kept.data ? kept : z, y, slab);
+    if (call.gate.out.data && !kept.data) write(call.gate.out, z, shape.inner, slab);
+    return z;
+  };
+
+  if (totals) std::fill_n(totals + region.first_channel * (size + 2), region.channels * (size + 2), 0.0);
   for (int64_t start = region.first_sample; start < region.end_sample; start += kChunksInFloat * kChunk) {
     const int64_t end = std::min<int64_t>(start + kChunksInFloat * kChunk, region.end_sample);
-    double x_sums[kWidestGroup] = {}, y_sums[kWidestGroup] = {};
+    for (double* sums : {x_sums, y_sums}) std::fill_n(sums, kWidestGroup + kLine, 0.0);
     for (int64_t first = start; first < end; first += kChunk) {
       const Region chunk = region.part(first, kChunk), next = region.part(first + kChunk, kChunk);
-      read(x, call.x, inner, chunk);
-      const Matrix y = symmetric ? x : view_or_read(y_panel, call.y, call.shape, chunk);
-      if (symmetric) {
-        add_samples<float, true>(x_sums, x, chunk, shift.values);
-      } else {
-        // This sum is multiplied by the mean of y. In float, a value that recurs, such as a ReLU's zero,
-        // would be rounded the same way each time.
-        add_samples<double, true>(x_sums, x, chunk, shift.values);
-        add_samples<float, false>(y_sums, y, chunk, nullptr);
-      }
       const Extent extent{size, size, chunk.samples(), symmetric};
-      Prefetcher prefetch;
-      prefetch_chunk(prefetch, call.x, inner, next);
-      prefetch_chunk(prefetch, call.y, inner, next);
-      prefetch.spread_over(groups * extent.tiles());
-      for (int c = 0; c < region.channels; c += size) {
-        const Matrix total = products.from(c, 0), so_far = first > start ? total : Matrix{};
-        multiply(total, x.from(0, c).transposed(), y.from(0, c), so_far, extent, prefetch);
+      Prefetcher prefetcher;
+      for (const Activation* array : {&call.x, &call.y, &call.gate.out})
+        prefetch(prefetcher, *array, shape.inner, next);
+      prefetcher.spread_over(groups * extent.turns() * (gates && totals ? 2 : 1));
+      for (int left = 0; left < region.channels; left += width) {
+        const Region slab = chunk.columns(left, width);
+        // The backward multiplies this sum by the mean of y. In float, a value that recurs, such as a ReLU's
+        // zero, would be rounded the same way each time.
+        const auto centre = symmetric ? centre_and_add<false> : centre_and_add<true>;
+        centre(x_sums + left, x, view_or_read(x, call.x, shape, slab), slab, shift.values + left);
+        const Matrix y = symmetric ? x : read_y(slab, left, prefetcher);
+        for (int c = 0; totals && c < slab.channels; c += size) {
+          const Matrix total = products.from(left + c, 0), so_far = first > start ? total : Matrix{};
+          multiply(total, {1, {{x.from(0, c).transposed(), y.from(0, c)}}, {{1, so_far}}}, extent,
+                   &prefetcher);
+        }
       }
     }
-    for (int c = 0; c < region.channels; c += size) {
-      double* total = totals + (region.first_channel + c) * (size + 2);
-      for (int i = 0; i < size; ++i, total += size) {
-        const float* row = products.at(c + i, 0);
-        const int mirrored = symmetric ? i : 0;
-        for (int j = 0; j < mirrored; ++j) total[j] += *products.at(c + j, i);
-        for (int j = mirrored; j < size; ++j) total[j] += row[j];
-      }
-      for (int j = 0; j < size; ++j) {
-        total[j] += x_sums[c + j];
-        total[size + j] += (symmetric ? x_sums : y_sums)[c + j];
-      }
-    }
+    if (totals) add_to_totals(totals, products, x_sums, symmetric ? x_sums : y_sums, region, size, symmetric);
   }
 }
 
-void read_matrices(MatrixPanel& panel, const Matrices& matrices, int size, const Region& region) {
-  if (!matrices.data) return;
-  if (size % kTileColumns) panel.zero(region.channels);
-  for (int c = 0; c < region.channels; c += size) {
-    copy(panel.from(c, 0), matrices[(region.first_channel + c) / size], size, size);
-  }
+void centre(Matrix to, Matrix from, const Region& chunk, const float* shift) {
+  for_each_four(chunk, centring(to, from, shift), [](auto...) {});
 }
 
-// to = (from − shift) scale + offset.
-void centre(Matrix to, Matrix from, const Region& chunk, const Row& shift, const Row& scale,
-            const Row& offset) {
-  const int samples = chunk.samples(), channels = chunk.channels;
-  for (int i = 0; i < samples; ++i) {
-    float* target = to.data + i * to.row;
-    const float* source = from.data + i * from.row;
-#pragma GCC unroll 4
-    for (int j = 0; j < channels; j += kLanes) {
-      const Vector centred = load(source + j) - load(shift.values + j);
-      store(target + j, centred * load(scale.values + j) + load(offset.values + j));
-    }
+void scale_columns(Matrix matrix, const Region& chunk, const float* scale) {
+  const int64_t samples = chunk.samples(), channels = chunk.channels;
+  for (int64_t i = 0; i < samples; ++i) {
+    float* const row = matrix.data + i * matrix.row;
+    for (int64_t j = 0; j < channels; j += kLanes) store(row + j, load(row + j) * load(scale + j));
   }
 }
 
 void region_apply(const Apply& call, const Region& region) {
-  const int size = call.shape.size, groups = region.channels / size;
-  const int64_t inner = call.shape.inner;
-  ChunkPanel x(region.channels, size), y_panel(region.channels, size), out_panel(region.channels, size);
-  MatrixPanel x_matrix(size), y_matrix(size);
-  read_matrices(x_matrix, call.x_matrix, size, region);
-  read_matrices(y_matrix, call.y_matrix, size, region);
-  const Row shift(call.shift, region), scale(call.x_scale, region, 1);
+  const Shape& shape = call.shape;
+  const int size = shape.size, groups = region.channels / size, width = slab_width(region, size);
+  ChunkPanel x(width, size), y_panel(width, size), out_panel(width, size);
+  const MatrixPanel x_matrix(call.x_matrix, size, region), y_matrix(call.y_matrix, size, region);
+  const Row shift(call.shift, region), scale(call.x_scale, region);
   Row offset(call.offset, region);
-  const Row added(call.x_scale ? call.offset : nullptr, region);  // a scaled x carries the offset
-  const bool multiplies_x = call.x_matrix.data, multiplies_y = call.y_matrix.data;
-  const bool writes_in_place = in_place(call.out, call.shape, region).data;
-  const int step = writes_in_place && region.channels > kWidestGroup / 2 ? kShortChunk : kChunk;
+  const int products = !!call.x_matrix.data + !!call.y_matrix.data;
+  const bool rectifies = call.ending == Nonlinearity::kRelu;
+  const bool out_is_y = call.out.data == call.y.data;
+  const bool overwrites_y = out_is_y && size > kTileColumns;  // before the row's last tile has read it
 
-  for (int64_t first = region.first_sample; first < region.end_sample; first += step) {
-    const Region chunk = region.part(first, step), next = region.part(first + step, step);
-    if (call.x.data) centre(x, view_or_read(x, call.x, call.shape, chunk), chunk, shift, scale, added);
-    const Matrix y = view_or_read(y_panel, call.y, call.shape, chunk);
-    const Matrix target = in_place(call.out, call.shape, chunk), out = target.data ? target : out_panel;
-
+  for (int64_t first = region.first_sample; first < region.end_sample; first += kApplyChunk) {
+    const Region chunk = region.part(first, kApplyChunk), next = region.part(chunk.end_sample, kApplyChunk);
     const Extent extent{chunk.samples(), size, size};
-    Prefetcher prefetch;
-    prefetch_chunk(prefetch, call.out, inner, target.data ? next : chunk);
-    prefetch_chunk(prefetch, call.x, inner, next);
-    prefetch_chunk(prefetch, call.y, inner, next);
-    prefetch.spread_over(groups * extent.tiles() * (multiplies_x + multiplies_y));
-    // In order: each group overwrites the last one's overhang.
-    for (int c = 0; c < region.channels; c += size) {
-      const Matrix total = out.from(0, c), offsets{offset.values + c, 0, 1};
-      if (multiplies_x) multiply(total, x.from(0, c), x_matrix.from(c, 0), offsets, extent, prefetch);
-      const Matrix so_far = multiplies_x ? total : call.x_scale ? x.from(0, c) : offsets;
-      if (multiplies_y) multiply(total, y.from(0, c), y_matrix.from(c, 0), so_far, extent, prefetch);
+    Prefetcher prefetcher;
+    for (const Activation* array : {&call.x, &call.y}) prefetch(prefetcher, *array, shape.inner, next);
+    if (!out_is_y) prefetch(prefetcher, call.out, shape.inner, next);
+    prefetcher.spread_over(groups * extent.turns() * products);
+    for (int left = 0; left < region.channels; left += width) {
+      const Region slab = chunk.columns(left, width);
+      if (call.x.data) centre(x, view_or_read(x, call.x, shape, slab), slab, shift.values + left);
+      if (call.x_scale) scale_columns(x, slab, scale.values + left);
+      Matrix y = overwrites_y ? Matrix{} : in_place(call.y, shape, slab);
+      if (call.y.data && !y.data) read(y = y_panel, call.y, shape.inner, slab);
+      const Matrix target = in_place(call.out, shape, slab), out = target.data ? target : out_panel;
+      for (int c = 0; c < slab.channels; c += size) {  // in order: each overwrites the last one's overhang
+        Sum sum{1, {}, {{1, {offset.values + left + c, 0, 1}}}};
+        if (call.x_matrix.data) sum.products[0] = {x.from(0, c), x_matrix.from(left + c, 0)};
+        if (call.y_matrix.data) sum.products[products - 1] = {y.from(0, c), y_matrix.from(left + c, 0)};
+        if (call.x_scale) sum.addends[1] = {1, x.from(0, c)};
+        multiply(out.from(0, c), sum, extent, &prefetcher, rectifies);
+      }
+      if (!rectifies) activate(call.ending, out, slab.samples(), slab.channels);
+      if (!target.data) write(call.out, out, shape.inner, slab);
     }
-    if (!target.data) write(call.out, out, inner, chunk);
   }
 }
 

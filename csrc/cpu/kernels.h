@@ -10,6 +10,15 @@ namespace whiten::cpu {
 constexpr int kWidestGroup = 128;  // that is streamed; of a wider one, only the covariance is
 
 enum class Dtype { kFloat32, kBfloat16, kFloat16 };
+enum class Nonlinearity { kNone, kRelu, kSilu };
+
+constexpr int kMostPowers = 8, kMostProducts = 2 * kMostPowers - 2;
+
+// A row of the table in whiten/_solvers/polynomial.py. It equals P_T on eigenvalues of up to `reach`.
+struct Polynomial {
+  float reach, constant;
+  float weights[kMostPowers][kMostPowers];
+};
 
 // (outer, channels, inner), with strides in elements. An absent one has no data.
 struct Activation {
@@ -34,14 +43,19 @@ struct Layer {
   Solver solver;
   bool one_batch;  // whether the mean was taken over this call's samples and no others
   bool dense;
+  Nonlinearity ending;
   Dtype dtype;
   int64_t x_strides[3], dense_strides[3];
-  int64_t shift, delta, count, K, tau, M, P, W, s;  // where each section of the state starts
-  float longest_step, ridge;                        // SWBN's
+  int64_t shift, delta, count, K, tau, products, M, P, W, s;  // where each section of the state starts
+  float longest_step, ridge;                                  // SWBN's
+  float most_momentum;
+  const Polynomial* polynomials;  // by their number of products, less one
   int T;
   Step steps[kMostSteps];
 
   bool runs(int any_of) const { return stages & any_of; }
+  bool has_B() const { return solver != Solver::kRunning; }
+  bool diagonal_B() const { return solver >= Solver::kStandardise; }
   bool sample_side() const { return side < shape.size; }
 };
 
@@ -49,13 +63,18 @@ struct Layer {
 // this call; see `Call` in whiten/_core/stages.py.
 struct Forward {
   void *x, *y;
-  float *state, *weight, *bias, *mean, *matrix, *var, *cov;
-  float eps, momentum, alpha, max_trace;
+  float *state, *weight, *bias, *mean, *matrix, *var, *running_cov, *power, *samples;
+  int64_t* batches;
+  float* cov;
+  double* exact_sums;  // if present, the moments alone are taken, in double, and left here
+  float eps, momentum, alpha, max_trace, per_sample, warmup;
 };
 
 struct Backward {
   void *x, *dy, *dx;
-  float *state, *weight, *dweight, *dbias, *sums, *total, *B;
+  void*
+      gated;  // for dy ⊙ act′(z), laid out as dx is. It may be dx, and is absent if no later stage reads it.
+  float *state, *weight, *bias, *dweight, *dbias, *sums, *total, *B;
   int64_t dy_strides[3];
 };
 

@@ -81,22 +81,61 @@ void write_covariance(const Group& group, Matrix cov, double* sums) {
   });
 }
 
-// offset −= row · matrix.
-void subtract_product(float* offset, const float* row, Matrix matrix, int64_t c) {
-  for_each_entry(c, [&](int64_t i, int64_t j) { offset[j] -= row[i] * matrix.data[i * c + j]; });
+// The passes that follow the solve subtract the mean as it is rounded to a float. This is what that leaves.
+double rest_of_mean(const Group& group, int64_t i) {
+  const float centre = group.shift[i] + group.delta[i];
+  return (double{group.shift[i]} - centre) + group.delta[i];
 }
+
+// offset −= the rest of the mean · matrix.
+void subtract_rest(const Group& group, float* offset, const float* matrix) {
+  const int64_t c = group.c;
+  float rest[kWidestGroup];
+  for (int64_t i = 0; i < c; ++i) rest[i] = rest_of_mean(group, i);
+  for_each_entry(c, [&](int64_t i, int64_t j) { offset[j] -= rest[i] * matrix[i * c + j]; });
+}
+
+// z = (x − centre) K + offset, for a band's channels.
+class AffineMap {
+ public:
+  AffineMap(const Band& band, float* state)
+      : memory_(new float[2 * band.channels()]),
+        centre(memory_.get()),
+        offset(centre + band.channels()),
+        K{state + band.layer.K + band.first_channel() * band.layer.shape.size, band.layer.shape.size, false} {
+  }
+
+  void set_centre(const Group& group, int64_t number) const {
+    for (int64_t j = 0; j < group.c; ++j) centre[number * group.c + j] = group.shift[j] + group.delta[j];
+  }
+
+  // Not inlined, so that the forward and the backward round alike.
+  __attribute__((noinline)) void set_offset(const Group& group, int64_t number, const float* bias) const {
+    float* const own = offset + number * group.c;
+    std::fill_n(own, group.c, 0.0f);
+    subtract_rest(group, own, group.K.data);
+    for (int64_t j = 0; bias && j < group.c; ++j) own[j] += bias[group.first + j];
+  }
+
+ private:
+  const std::unique_ptr<float[]> memory_;
+
+ public:
+  float *const centre, *const offset;
+  const Matrices K;
+};
 
 void forward_band(const Band& band, const Forward& call) {
   const Layer& layer = band.layer;
   const int64_t c = layer.shape.size, first = band.first_channel();
   const Activation x = band.of(call.x, layer.x_strides);
   float* const shift = call.state + layer.shift + first;
+  if (layer.runs(kMoments)) choose_shift(band, x, shift);
+  if (call.exact_sums)
+    return moments({band.shape(), x, {}, shift, call.exact_sums + first * (c + 2)}, band.threads, true);
   const std::unique_ptr<double[]> sums(new double[layer.runs(kMoments) * band.channels() * (c + 2)]);
-  const std::unique_ptr<float[]> offsets(new float[band.channels()]);
-  if (layer.runs(kMoments)) {
-    choose_shift(band, x, shift);
-    moments({band.shape(), x, {}, shift, sums.get()}, band.threads);
-  }
+  if (layer.runs(kMoments)) moments({band.shape(), x, {}, shift, sums.get()}, band.threads);
+  const AffineMap map(band, call.state);
   band.for_each(call.state, 1 + kSolveScratch, [&](const Group& group, int64_t number, Stack scratch) {
     const Matrix cov = call.cov ? group.matrix_in(call.cov) : scratch[0];
     if (layer.runs(kMoments)) {
@@ -106,23 +145,20 @@ void forward_band(const Band& band, const Forward& call) {
     }
     if (layer.runs(kSolve | kReadRunning)) solve(group, call, cov, scratch.from(1));
     if (!layer.runs(kApply)) return;
-    float* const offset = &offsets[number * c];  // bias − delta K
-    std::fill_n(offset, c, 0.0f);
-    subtract_product(offset, group.delta, group.K, c);
-    for (int64_t j = 0; call.bias && j < c; ++j) offset[j] += call.bias[group.first + j];
+    map.set_centre(group, number);
+    map.set_offset(group, number, call.bias);
   });
   if (!layer.runs(kApply)) return;
-  const Matrices K{call.state + layer.K + first * c, c, false};
-  apply({band.shape(), band.of(call.y, layer.dense_strides), x, K, {}, {}, shift, nullptr, offsets.get()},
-        band.threads);
+  const Activation y = band.of(call.y, layer.dense_strides);
+  apply({band.shape(), y, x, map.K, {}, {}, map.centre, nullptr, map.offset, layer.ending}, band.threads);
 }
 
-// From moments about the mean as it was rounded, `centre`, to those about the mean itself.
-void write_sums(const Group& group, const Sums& to, const double* sums, const float* centre) {
+// From moments about the mean as it was rounded to those about the mean itself.
+void write_sums(const Group& group, const Sums& to, const double* sums) {
   const int64_t c = group.c;
   const double *const x_sum = sums + c * c, *const dy_sum = x_sum + c;
   for (int64_t i = 0; i < c; ++i) {
-    const double rest = (double{group.shift[i]} - centre[i]) + group.delta[i];
+    const double rest = rest_of_mean(group, i);
     to.x[i] = x_sum[i] - rest * group.layer.shape.samples();
     to.dy[i] = dy_sum[i];
 #pragma omp simd
@@ -130,65 +166,83 @@ void write_sums(const Group& group, const Sums& to, const double* sums, const fl
   }
 }
 
+// All that lies between the backward's two passes. It leaves B, and dX's offset: −mean(dY) Kᵀ − rest B.
+void backward_group(const Group& group, const Backward& call, const double* sums, float* B, float* offset,
+                    Stack scratch) {
+  const Layer& layer = group.layer;
+  const int64_t c = group.c;
+  float dy_sum[kWidestGroup], x_sum[kWidestGroup];
+  const Sums local = call.sums ? Sums::in(call.sums, group) : Sums{scratch[0], dy_sum, x_sum};
+  const Sums batch = call.total ? Sums::in(call.total, group) : local;
+  const Matrix C = scratch[1];
+  if (layer.runs(kGradMoments)) write_sums(group, local, sums);
+  if (call.dbias) std::copy_n(local.dy, c, call.dbias + group.first);
+  if (call.dweight) {
+    cross_moment(group, C, local, call.total || layer.one_batch ? batch.x : nullptr);
+    write_dweight(group, call.dweight, C);
+  }
+  if (layer.runs(kGradSolve)) {
+    if (call.total || !call.dweight) cross_moment(group, C, batch, batch.x);
+    differentiate(group, B, C, call.weight, scratch.from(2));
+  }
+  if (!layer.runs(kGradApply)) return;
+  for (int64_t i = 0; i < c; ++i) {
+    offset[i] = layer.has_B() ? -dot(batch.dy, group.K.at(i, 0), c) / *group.count : 0;
+    if (layer.diagonal_B()) offset[i] -= rest_of_mean(group, i) * B[i];
+  }
+  if (layer.has_B() && !layer.diagonal_B()) subtract_rest(group, offset, B);
+}
+
+// The first pass gates dy as it reads it, and leaves the result where the second finds it.
 void backward_band(const Band& band, const Backward& call) {
   const Layer& layer = band.layer;
-  const int64_t c = layer.shape.size, first = band.first_channel(), channels = band.channels();
-  const bool has_B = layer.solver != Solver::kRunning, diagonal_B = layer.solver >= Solver::kStandardise;
-  const int64_t B_columns = diagonal_B ? 1 : c;
+  const int64_t c = layer.shape.size, channels = band.channels(), B_columns = layer.diagonal_B() ? 1 : c;
   const Activation x = band.of(call.x, layer.x_strides), dy = band.of(call.dy, call.dy_strides);
-  const float *const shift = call.state + layer.shift + first, *const delta =
-                                                                   call.state + layer.delta + first;
-
-  const std::unique_ptr<double[]> sums(new double[layer.runs(kGradMoments) * channels * (c + 2)]);
-  const std::unique_ptr<float[]> memory(new float[channels * (2 + (call.B ? 0 : B_columns))]);
-  float *const centre = memory.get(), *const offsets = centre + channels;
-  float* const B = call.B ? call.B + first * B_columns : offsets + channels;
-  if (layer.runs(kGradMoments)) {
-    for (int64_t j = 0; j < channels; ++j) centre[j] = shift[j] + delta[j];
-    moments({band.shape(), x, dy, centre, sums.get()}, band.threads);
+  const AffineMap map(band, call.state);
+  Gate gate = {};
+  if (layer.runs(kGradActivation))
+    gate = {layer.ending, map.K, map.offset, band.of(call.gated, layer.dense_strides)};
+  for (int64_t number = 0; number < band.groups; ++number) {
+    const Group group(layer, call.state, band.first_group + number, 1);
+    map.set_centre(group, number);
+    if (layer.runs(kGradActivation)) map.set_offset(group, number, call.bias);
   }
-  band.for_each(call.state, 2 + kDifferentiateScratch,
-                [&](const Group& group, int64_t number, Stack scratch) {
-                  float dy_sum[kWidestGroup], x_sum[kWidestGroup];
-                  const Sums local = call.sums ? Sums::in(call.sums, group) : Sums{scratch[0], dy_sum, x_sum};
-                  const Sums batch = call.total ? Sums::in(call.total, group) : local;
-                  const Matrix C = scratch[1];
-                  float* const own_B = B + number * c * B_columns;
-                  if (layer.runs(kGradMoments))
-                    write_sums(group, local, &sums[number * c * (c + 2)], centre + number * c);
-                  if (call.dbias) std::copy_n(local.dy, c, call.dbias + group.first);
-                  if (call.dweight) {
-                    cross_moment(group, C, local, call.total || layer.one_batch ? batch.x : nullptr);
-                    write_dweight(group, call.dweight, C);
-                  }
-                  if (layer.runs(kGradSolve)) {
-                    if (call.total || !call.dweight) cross_moment(group, C, batch, batch.x);
-                    differentiate(group, own_B, C, call.weight, scratch.from(2));
-                  }
-                  if (!layer.runs(kGradApply)) return;
-                  float* const offset = offsets + number * c;  // −mean(dY) Kᵀ − delta B
-                  for (int64_t i = 0; i < c; ++i) {
-                    offset[i] = has_B ? -dot(batch.dy, group.K.at(i, 0), c) / *group.count : 0;
-                    if (diagonal_B) offset[i] -= group.delta[i] * own_B[i];
-                  }
-                  if (has_B && !diagonal_B) subtract_product(offset, group.delta, {own_B, c, 1}, c);
-                });
+
+  const std::unique_ptr<double[]> sums(layer.runs(kGradMoments) ? new double[channels * (c + 2)] : nullptr);
+  if (layer.runs(kGradActivation | kGradMoments))
+    moments({band.shape(), x, dy, map.centre, sums.get(), gate}, band.threads);
+
+  const std::unique_ptr<float[]> memory(new float[channels * (1 + (call.B ? 0 : B_columns))]);
+  float* const offsets = memory.get();
+  float* const B = call.B ? call.B + band.first_channel() * B_columns : offsets + channels;
+  band.for_each(
+      call.state, 2 + differentiate_scratch(layer), [&](const Group& group, int64_t number, Stack scratch) {
+        const double* const own_sums = sums ? &sums[number * c * (c + 2)] : nullptr;
+        backward_group(group, call, own_sums, B + number * c * B_columns, offsets + number * c, scratch);
+      });
   if (!layer.runs(kGradApply)) return;
-  const Matrices full_B{has_B && !diagonal_B ? B : nullptr, c, false};
-  const Matrices transposed_K{call.state + layer.K + first * c, c, true};
-  apply({band.shape(), band.of(call.dx, layer.dense_strides), has_B ? x : Activation{}, full_B, dy,
-         transposed_K, shift, diagonal_B ? B : nullptr, offsets},
+  const Matrices full_B{layer.has_B() && !layer.diagonal_B() ? B : nullptr, c, false};
+  apply({band.shape(),
+         band.of(call.dx, layer.dense_strides),
+         layer.has_B() ? x : Activation{},
+         full_B,
+         gate.out.data ? gate.out : dy,
+         {map.K.data, c, true},
+         map.centre,
+         layer.diagonal_B() ? B : nullptr,
+         offsets},
         band.threads);
 }
 
 void forward(const Layer& layer, const Forward& call, int threads) {
   if (layer.runs(kMoments)) call.state[layer.count] = layer.shape.samples();
-  if (layer.sample_side()) return sample_forward(layer, call, threads);
+  if (layer.sample_side()) return sample_side(group_forward, 1, layer, call, threads);
   for_each_band(layer, threads, [&](const Band& band) { forward_band(band, call); });
 }
 
 void backward(const Layer& layer, const Backward& call, int threads) {
-  if (layer.sample_side()) return sample_backward(layer, call, threads);
+  if (layer.sample_side())
+    return sample_side(group_backward, 2 + tangent_scratch(layer), layer, call, threads);
   for_each_band(layer, threads, [&](const Band& band) { backward_band(band, call); });
 }
 

@@ -1,35 +1,33 @@
-// The two passes over one group of an NCHW activation with large planes. Vectors run along the samples, as
-// memory does, so nothing is transposed and the reads are long.
+// The two passes over one group of an NCHW activation. Vectors run along the samples, as memory does, so
+// nothing is transposed.
 #pragma once
 
 #include <initializer_list>
-#include <numeric>
 #include <vector>
 
 #include "activations.h"
-#include "prefetcher.h"
+#include "tiles.h"
 
 namespace whiten::cpu {
 namespace {
 
-constexpr int kWidestPlanarGroup = 64;
-constexpr int kRunElements = 1 << 14;                  // of a panel, which holds a run of each plane
-constexpr int kRunsInFloat = 64;                       // then the moments move to double
-constexpr int kRunStep = std::max(2 * kLanes, kLine);  // samples; two vectors, as each sum waits for its last
-constexpr int kDotRows = 4, kDotColumns = 2;
+constexpr int kWidestPlanarGroup = 64, kSmallestPlane = 32;
+constexpr int kRunElements = 1 << 14;  // of a panel, which holds a run of each plane
+constexpr int kRunsInFloat = 64;       // then the moments move to double
+constexpr int kRunStep = 4 * kLanes;   // samples, to a multiple of which a run is padded
+constexpr int kDotRows = 4, kDotColumns = kTileVectors;
 
 bool suits_planes(const Shape& shape, std::initializer_list<const Activation*> arrays) {
   const auto contiguous = [](const Activation* array) { return !array->data || array->strides[2] == 1; };
-  return shape.size <= kWidestPlanarGroup && shape.inner >= 64 && shape.inner % kRunStep == 0 &&
+  return shape.size <= kWidestPlanarGroup && shape.inner >= kSmallestPlane &&
          std::all_of(arrays.begin(), arrays.end(), contiguous);
 }
 
 // Channels × samples, zeros at first.
 class PlanePanel : public Matrix {
  public:
-  PlanePanel(int rows, int columns)
-      : Matrix{nullptr, (ceil_div(columns, kLine) | 1) * kLine, 1}, storage_(rows * row / kLine) {
-    data = storage_.data()->values;
+  PlanePanel(int rows, int columns) : Matrix{nullptr, padded_row(columns), 1}, storage_(rows * row / kLine) {
+    data = reinterpret_cast<float*>(storage_.data());
   }
 
  private:
@@ -39,176 +37,254 @@ class PlanePanel : public Matrix {
   std::vector<Line> storage_;
 };
 
-// The runs of a region in order. None crosses from one image to the next.
+// Cuts a region into runs of samples, and sees each as channels × samples.
 class Runs {
  public:
-  Runs(const Shape& shape, const Region& region)
-      : longest(std::min(round_up(kRunElements / shape.size, kRunStep), shape.inner)),
+  // A plane of `shortest` samples or more ends its run, which can then be used where it lies.
+  Runs(const Shape& shape, const Region& region, int shortest)
+      : longest(round_up(
+            std::min<int64_t>(kRunElements / shape.size, region.end_sample - region.first_sample), kRunStep)),
         inner_(shape.inner),
-        region_(region) {}
+        region_(region),
+        end_with_planes_(inner_ >= shortest && inner_ % kRunStep == 0) {
+    if (end_with_planes_) longest = std::min<int64_t>(longest, inner_);
+  }
 
   Region from(int64_t sample) const {
-    return region_.part(sample, std::min<int64_t>(longest, inner_ - sample % inner_));
+    return region_.part(sample,
+                        end_with_planes_ ? std::min<int64_t>(longest, inner_ - sample % inner_) : longest);
   }
 
-  Elements of(const Activation& array, const Region& run) const {
-    const int64_t start = run.first_sample / inner_ * array.strides[0] + run.first_sample % inner_;
-    return {address(array, start + run.first_channel * array.strides[1]), array.dtype, array.strides[1], 1};
+  // The run where it lies, if its rows are as a panel's are, and otherwise no matrix.
+  Matrix in_place(const Activation& array, const Region& run) const {
+    const int64_t image = run.first_sample / inner_, pixel = run.first_sample % inner_;
+    if (!array.data || array.dtype != Dtype::kFloat32) return {};
+    if (pixel + run.samples() > inner_ || run.samples() % kRunStep) return {};
+    const int64_t start = image * array.strides[0] + run.first_channel * array.strides[1] + pixel;
+    return {static_cast<float*>(array.data) + start, array.strides[1], 1};
   }
 
-  // One plane of a run: where it lies, or widened into `staging`.
-  static const float* plane(Elements run, int channel, int samples, float* staging) {
-    if (const Matrix floats = run.floats(); floats.data) return floats.at(channel, 0);
-    widen_run(staging, run.half(channel, 0), samples, run.dtype);
-    return staging;
+  // The run where it lies, or else its copy in the panel, each row padded with its `padding` or with zeros.
+  Matrix view_or_read(Matrix panel, const Activation& array, const Region& run,
+                      const float* padding = nullptr) const {
+    if (const Matrix view = in_place(array, run); view.data) return view;
+    read(panel, array, run);
+    for (int i = 0; run.samples() % kRunStep && i < run.channels; ++i)
+      std::fill(panel.at(i, run.samples()), panel.at(i, padded(run)), padding ? padding[i] : 0);
+    return panel;
   }
 
-  void prefetch(Prefetcher& prefetcher, const Activation& array, const Region& run) const {
-    if (array.data && run.samples() > 0) prefetcher.add(of(array, run), run.channels, run.samples());
+  void read(Matrix panel, const Activation& array, const Region& run) const {
+    for_each_run(array, inner_, run, [&](Elements piece, int first, int samples) {
+      transfer<false>(panel.from(0, first), piece.transposed(), run.channels, samples);
+    });
   }
 
-  const int longest;
+  void write(const Activation& array, Matrix panel, const Region& run) const {
+    for_each_run(array, inner_, run, [&](Elements piece, int first, int samples) {
+      transfer<true>(panel.from(0, first), piece.transposed(), run.channels, samples);
+    });
+  }
+
+  static int padded(const Region& run) { return round_up(run.samples(), kRunStep); }
+
+  int longest;
 
  private:
   int64_t inner_;
   Region region_;
+  bool end_with_planes_;
 };
 
-// to = (from − shift) scale + offset, along one plane.
-inline void centre_run(float* to, const float* from, int samples, float shift, float scale, float offset) {
-#pragma GCC unroll 4
-  for (int s = 0; s < samples; s += kLanes) store(to + s, (load(from + s) - shift) * scale + offset);
+// The sum of the vectors value(s) along one plane.
+template <bool kExact, class Value>
+inline double add_along(int samples, Value value) {
+  WideVector sum = {};
+  for (int64_t s = 0; s < samples; s += kRunStep)
+    sum = sum + add_four<kExact>(value(s), value(s + kLanes), value(s + 2 * kLanes), value(s + 3 * kLanes));
+  return sum.total();
 }
 
-// to = from − shift, whose sum is taken in the precision of Sum.
-template <class Sum>
-double centre_and_add(float* to, const float* from, int samples, float shift) {
-  using Sums = std::conditional_t<std::is_same_v<Sum, float>, Vector, Doubles>;
-  using Floats = std::conditional_t<std::is_same_v<Sum, float>, Vector, HalfVector>;
-  constexpr int kStep = sizeof(Sums) / sizeof(Sum), kSteps = kRunStep / kStep;
-  Sums sums[kSteps] = {};
-  for (int s = 0; s < samples; s += kRunStep) {
-#pragma GCC unroll 8
-    for (int v = 0; v < kSteps; ++v) {
-      const Floats value = load<Floats>(from + s + v * kStep) - shift;
-      store(to + s + v * kStep, value);
-      sums[v] += widen<Sums>(value, std::make_integer_sequence<int, kStep>());
-    }
+// to = from − shift, whose rows are added to `sums`.
+template <bool kExact>
+void centre_and_add_planes(double* sums, Matrix to, Matrix from, const Region& run, const float* shift) {
+  for (int i = 0; i < run.channels; ++i) {
+    sums[i] += add_along<kExact>(
+        Runs::padded(run), [to = to.at(i, 0), from = from.at(i, 0), shift = shift ? shift[i] : 0](int64_t s) {
+          const Vector centred = load(from + s) - shift;
+          store(to + s, centred);
+          return centred;
+        });
   }
-#pragma GCC unroll 8
-  for (int v = 1; v < kSteps; ++v) sums[0] += sums[v];
-  double total = 0;
-#pragma GCC unroll 16
-  for (int lane = 0; lane < kStep; ++lane) total += sums[0][lane];
-  return total;
 }
+
+// z = kept = y ⊙ act′(z), whose rows are added to `sums`.
+void gate_and_add_planes(Nonlinearity kind, double* sums, Matrix z, Matrix kept, Matrix y,
+                         const Region& run) {
+  with_kind(kind, [&](auto kind) {
+    for (int i = 0; i < run.channels; ++i) {
+      sums[i] += add_along<false>(Runs::padded(run),
+                                  [kind, z = z.at(i, 0), kept = kept.at(i, 0), y = y.at(i, 0)](int64_t s) {
+                                    const Vector gated = gate<kind()>(load(y + s), load(z + s));
+                                    store(z + s, gated);
+                                    store(kept + s, gated);
+                                    return gated;
+                                  });
+    }
+  });
+}
+
+// From a panel. GCC would otherwise load a vector again for each product that it is in.
+inline Vector load_once(const float* from) { return *reinterpret_cast<const volatile Vector*>(from); }
 
 // Adds the lanes of each dot product of a row of x and a row of y to a vector of `totals`.
-inline void add_dots(Matrix totals, Matrix x, Matrix y, int samples) {
-  Vector sums[kDotRows][kDotColumns] = {};
-#pragma GCC unroll 2
-  for (int s = 0; s < samples; s += kLanes) {
+__attribute__((noinline)) void add_dots(Matrix totals, Matrix x, Matrix y, int size, int samples, bool upper,
+                                        Prefetcher& prefetcher) {
+  int wait = prefetcher.wait;
+  for (int top = 0; top < size; top += kDotRows) {
+    for (int left = upper ? top : 0; left < size; left += kDotColumns) {
+      Vector sums[kDotRows][kDotColumns] = {};
+      const float *a = x.data + top * x.row, *b = y.data + left * y.row;
+      for (int s = 0; s < samples; s += kRunStep) {
 #pragma GCC unroll 4
-    for (int i = 0; i < kDotRows; ++i) {
+        for (int k = 0; k < kRunStep; k += kLanes) {
+          Vector columns[kDotColumns];
 #pragma GCC unroll 4
-      for (int j = 0; j < kDotColumns; ++j)
-        sums[i][j] += load(x.data + i * x.row + s) * load(y.data + j * y.row + s);
+          for (int j = 0; j < kDotColumns; ++j) columns[j] = load_once(b + j * y.row);
+#pragma GCC unroll 4
+          for (int i = 0; i < kDotRows; ++i) {
+            const Vector row = load_once(a + i * x.row);
+#pragma GCC unroll 4
+            for (int j = 0; j < kDotColumns; ++j) sums[i][j] += row * columns[j];
+          }
+          a += kLanes, b += kLanes;
+          keep_in_registers(a, b);
+        }
+        if (--wait == 0) wait = prefetcher.fetch();
+      }
+#pragma GCC unroll 4
+      for (int i = 0; i < kDotRows; ++i) {
+#pragma GCC unroll 4
+        for (int j = 0; j < kDotColumns; ++j) {
+          float* const total = totals.at(top + i, left + j);
+          store(total, load(total) + sums[i][j]);
+        }
+      }
     }
   }
-#pragma GCC unroll 4
-  for (int i = 0; i < kDotRows; ++i) {
-#pragma GCC unroll 4
-    for (int j = 0; j < kDotColumns; ++j) store(totals.at(i, j), load(totals.at(i, j)) + sums[i][j]);
-  }
+  prefetcher.wait = wait;
 }
+
+// The left factor of a product over planes: the transposes of some matrices side by side, and then the
+// offsets, which meet a row of ones.
+class PlaneFactor : public PlanePanel {
+ public:
+  PlaneFactor(std::initializer_list<Matrices> all, const float* offset, const Region& region)
+      : PlanePanel(region.channels, all.size() * region.channels + 1) {
+    const int size = region.channels;
+    for (const Matrices& matrices : all) {
+      if (!matrices.data) continue;
+      copy(from(0, ones), matrices[region.first_channel / size].transposed(), size, size);
+      ones += size;
+    }
+    for (int i = 0; offset && i < size; ++i) *at(i, ones) = offset[region.first_channel + i];
+  }
+
+  int ones = 0;  // the number of that row
+};
 
 // As `region_moments`.
 void plane_moments(const Moments& call, const Region& region, double* totals) {
   const int size = call.shape.size, rows = round_up(size, kDotRows);
-  const bool symmetric = !call.y.data;
-  const Runs runs(call.shape, region);
-  const PlanePanel x(rows, runs.longest), y(symmetric ? 1 : rows, runs.longest), lanes(rows, rows * kLanes);
+  const bool symmetric = !call.y.data, gates = call.gate.kind != Nonlinearity::kNone;
+  const Runs runs(call.shape, region, 256);  // each dot product ends in a load and a store
+  const int longest = runs.longest;
+  const PlanePanel x(rows + 1, longest), y(symmetric ? 0 : rows, longest), staged(gates ? size : 0, longest);
+  const PlanePanel lanes(rows, rows * kLanes);
   const Matrix products{lanes.data, lanes.row, kLanes};
-  const float* shift = call.shift + region.first_channel;
-  totals += region.first_channel * (size + 2);
-  double *const x_sums = totals + size * size, *const y_sums = x_sums + size;
-  std::fill_n(totals, size * (size + 2), 0.0);
+  const PlaneFactor K({call.gate.K}, call.gate.offset, region);
+  std::fill_n(x.at(size, 0), longest, 1.0f);
+  const float* const shift = call.shift + region.first_channel;
+  double x_sums[kWidestPlanarGroup] = {}, y_sums[kWidestPlanarGroup] = {};
+  if (totals) std::fill_n(totals += region.first_channel * (size + 2), size * size, 0.0);
 
   int unflushed = 0;
   for (Region run = runs.from(region.first_sample), next; run.samples() > 0; run = next) {
     next = runs.from(run.end_sample);
-    const int samples = run.samples();
-    const Elements x_run = runs.of(call.x, run), y_run = runs.of(symmetric ? call.x : call.y, run);
-    for (int i = 0; i < size; ++i) {
-      const float* const x_plane = Runs::plane(x_run, i, samples, x.at(i, 0));
-      if (symmetric) {
-        y_sums[i] = x_sums[i] += centre_and_add<float>(x.at(i, 0), x_plane, samples, shift[i]);
-      } else {
-        x_sums[i] += centre_and_add<double>(x.at(i, 0), x_plane, samples, shift[i]);
-        y_sums[i] +=
-            centre_and_add<float>(y.at(i, 0), Runs::plane(y_run, i, samples, y.at(i, 0)), samples, 0);
-      }
+    const int samples = Runs::padded(run);
+    const Extent extent{size, samples, size + 1};
+    const int dots = rows * (symmetric ? rows / 2 + kDotColumns : rows) / (kDotRows * kDotColumns);
+    Prefetcher prefetcher;
+    for (const Activation* array : {&call.x, &call.y, &call.gate.out})
+      prefetch(prefetcher, *array, call.shape.inner, next);
+    prefetcher.spread_over((totals ? dots * samples / kRunStep : 0) + (gates ? extent.turns() : 0));
+
+    const auto centre = symmetric ? centre_and_add_planes<false> : centre_and_add_planes<true>;
+    centre(x_sums, x, runs.view_or_read(x, call.x, run, shift), run, shift);
+    if (gates) {
+      multiply(y, {1, {{K, x}}}, extent, &prefetcher);
+      const Matrix dy = runs.view_or_read(staged, call.y, run), kept = runs.in_place(call.gate.out, run);
+      gate_and_add_planes(call.gate.kind, y_sums, y, kept.data ? kept : y, dy, run);
+      if (call.gate.out.data && !kept.data) runs.write(call.gate.out, y, run);
+    } else if (!symmetric) {
+      centre_and_add_planes<false>(y_sums, y, runs.view_or_read(y, call.y, run), run, nullptr);
     }
-    Prefetcher prefetch;
-    runs.prefetch(prefetch, call.x, next);
-    runs.prefetch(prefetch, call.y, next);
-    prefetch.spread_over(rows * rows / (kDotRows * kDotColumns) / (symmetric ? 2 : 1));
-    for (int i = 0; i < size; i += kDotRows) {
-      for (int j = symmetric ? i : 0; j < size; j += kDotColumns) {
-        add_dots(products.from(i, j), x.from(i, 0), (symmetric ? x : y).from(j, 0), samples);
-        prefetch();
-      }
-    }
+    if (!totals) continue;
+    add_dots(products, x, symmetric ? x : y, size, samples, symmetric, prefetcher);
 
     if (++unflushed < kRunsInFloat && next.samples() > 0) continue;
     for (int i = 0; i < size; ++i) {
-      for (int j = 0; j < size; ++j) {
-        const float* sum = symmetric && j < i ? products.at(j, i) : products.at(i, j);
-        totals[i * size + j] = std::accumulate(sum, sum + kLanes, totals[i * size + j]);
+      for (int j = symmetric ? i : 0; j < size; ++j) {
+        totals[i * size + j] += WideVector::of(load(products.at(i, j))).total();
+        if (symmetric) totals[j * size + i] = totals[i * size + j];
       }
     }
-    std::fill_n(lanes.data, rows * lanes.row, 0.0f);
+    if (next.samples() > 0) std::fill_n(lanes.data, rows * lanes.row, 0.0f);
     unflushed = 0;
   }
+  if (!totals) return;
+  std::copy_n(x_sums, size, totals + size * size);
+  std::copy_n(symmetric ? x_sums : y_sums, size, totals + size * (size + 1));
 }
 
-// As `region_apply`, transposed: out = x_matrixᵀ x + y_matrixᵀ y + addend, as one product.
+// to = (from − shift) scale, along one plane.
+inline void centre_plane(float* to, const float* from, int samples, float shift, float scale) {
+#pragma GCC unroll 4
+  for (int s = 0; s < samples; s += kLanes) store(to + s, (load(from + s) - shift) * scale);
+}
+
+// As `region_apply`, transposed, and as one product.
 void plane_apply(const Apply& call, const Region& region) {
-  const int size = call.shape.size, group = region.first_channel / size;
-  const int x_rows = call.x_matrix.data ? size : 0, depth = x_rows + (call.y_matrix.data ? size : 0);
-  const Runs runs(call.shape, region);
-  const PlanePanel matrices(size, depth), inputs(depth, runs.longest), addend(size, runs.longest);
-  const bool in_place = call.out.dtype == Dtype::kFloat32;
-  const PlanePanel result(in_place ? 1 : size, runs.longest);
-  if (x_rows) copy(matrices, call.x_matrix[group].transposed(), size, size);
-  if (depth > x_rows) {
-    copy(matrices.from(0, x_rows), call.y_matrix[group].transposed(), size, size);
-  }
-  const Row shift(call.shift, region), scale(call.x_scale, region), offset(call.offset, region);
-  for (int i = 0; i < size; ++i) std::fill_n(addend.at(i, 0), runs.longest, offset.values[i]);
+  const int size = call.shape.size;
+  const Runs runs(call.shape, region, 64);
+  const int longest = runs.longest;
+  const PlaneFactor factor({call.x_matrix, call.y_matrix}, call.offset, region);
+  const PlanePanel inputs(factor.ones + 1, longest), scaled(call.x_scale ? size : 0, longest);
+  const PlanePanel result(size, longest);
+  std::fill_n(inputs.at(factor.ones, 0), longest, 1.0f);
+  const Matrix x = call.x_scale ? scaled.from(0, 0) : inputs.from(0, 0),
+               y = inputs.from(factor.ones - size, 0);
+  const Row shift(call.shift, region), scale(call.x_scale, region, 1);
+  const Sum sum{1, {{factor, inputs}}, {{1, call.x_scale ? x : Matrix{}}}};
+  const bool rectifies = call.ending == Nonlinearity::kRelu;
 
   for (Region run = runs.from(region.first_sample), next; run.samples() > 0; run = next) {
     next = runs.from(run.end_sample);
-    const int samples = run.samples();
+    const Extent extent{size, run.samples(), factor.ones + 1};
     if (call.x.data) {
-      const Elements x = runs.of(call.x, run);
-      for (int i = 0; i < size; ++i) {
-        float* const to = x_rows ? inputs.at(i, 0) : addend.at(i, 0);
-        const float* const from = Runs::plane(x, i, samples, to);
-        x_rows ? centre_run(to, from, samples, shift.values[i], 1, 0)
-               : centre_run(to, from, samples, shift.values[i], scale.values[i], offset.values[i]);
-      }
+      const Matrix from = runs.view_or_read(x, call.x, run);
+      for (int i = 0; i < size; ++i)
+        centre_plane(x.at(i, 0), from.at(i, 0), run.samples(), shift.values[i], scale.values[i]);
     }
-    if (depth > x_rows) transfer<false>(inputs.from(x_rows, 0), runs.of(call.y, run), size, samples);
-
-    const Extent extent{size, samples, depth};
-    Prefetcher prefetch;
-    runs.prefetch(prefetch, call.x, next);
-    runs.prefetch(prefetch, call.y, next);
-    prefetch.spread_over(extent.tiles());
-    const Elements out = runs.of(call.out, run);
-    multiply(in_place ? out.floats() : result.from(0, 0), matrices, inputs, addend, extent, prefetch);
-    if (!in_place) transfer<true>(result, out, size, samples);
+    if (call.y.data) runs.read(y, call.y, run);
+    Prefetcher prefetcher;
+    for (const Activation* array : {&call.x, &call.y}) prefetch(prefetcher, *array, call.shape.inner, next);
+    if (call.out.data != call.y.data) prefetch(prefetcher, call.out, call.shape.inner, next);
+    prefetcher.spread_over(extent.turns());
+    const Matrix target = runs.in_place(call.out, run), out = target.data ? target : result;
+    multiply(out, sum, extent, &prefetcher, rectifies);
+    if (!rectifies) activate(call.ending, out, size, run.samples());
+    if (!target.data) runs.write(call.out, result, run);
   }
 }
 

@@ -1,54 +1,65 @@
 // Overlaps the wait for main memory with the products.
 #pragma once
 
-#include "activations.h"
+#include <algorithm>
+#include <climits>
+
+#include "vectors.h"
 
 namespace whiten::cpu {
 namespace {
 
-// Asks for a chunk a few cache lines at a time, between tiles. The hardware cannot foresee short
-// rows.
+// Asks for the next part of an activation from inside the products' innermost loops, a few cache lines at a
+// time. The hardware fetches nothing while a product runs in the cache, and cannot foresee short rows.
 class Prefetcher {
  public:
-  void add(Elements matrix, int rows, int columns) {
+  static constexpr int kNever = INT_MAX;
+
+  // The stride and the length are in bytes.
+  void add(const void* data, int64_t stride, int rows, int length) {
     if (count_ == kCapacity) return;
-    const char* const data = static_cast<const char*>(matrix.data);
-    const int bytes = element_bytes(matrix.dtype);
-    if (matrix.column == 1) {
-      runs_[count_++] = {data, matrix.row * bytes, rows, columns * bytes};
-    } else if (matrix.row == 1) {
-      runs_[count_++] = {data, matrix.column * bytes, columns, rows * bytes};
-    }
+    if (stride == length) length *= rows, rows = 1;
+    runs_[count_++] = {reinterpret_cast<uintptr_t>(data), stride, rows, length};
+    bursts_ += rows * ceil_div(length, kBurstBytes);
   }
 
-  void spread_over(int tiles) {
-    int lines = 0;
-    for (int i = 0; i < count_; ++i) lines += runs_[i].rows * ceil_div(runs_[i].length, kLineBytes);
-    lines_per_tile_ = ceil_div(lines, std::max(tiles, 1));
+  // Starts, given about how many turns the loops will take.
+  void spread_over(int64_t turns) {
+    if (count_ == 0) return;
+    period_ = std::max<int64_t>(turns / bursts_, 1);
+    wait = 1;
+    start_row(runs_[0]);
   }
 
-  void operator()() {
-    for (int left = lines_per_tile_; left > 0 && next_ < count_;) {
-      Rows& run = runs_[next_];
-      int column = column_;
-      for (; column < run.length && left > 0; column += kLineBytes, --left)
-        __builtin_prefetch(run.data + column, 0, 2);
-      column_ = column < run.length ? column : 0;
-      if (column_) return;
-      run.data += run.stride;
-      if (--run.rows == 0) ++next_;
-    }
+  // A loop counts `wait` down at each turn, and at zero sets it to what this returns.
+  __attribute__((always_inline)) int fetch() {
+#pragma GCC unroll 4
+    for (int offset = 0; offset < kBurstBytes; offset += kLineBytes)
+      __builtin_prefetch(reinterpret_cast<const void*>(next_ + offset), 0, 2);
+    next_ += kBurstBytes;
+    if (next_ < row_end_) return period_;
+    run_->start += run_->stride;
+    if (--run_->rows == 0 && ++run_ == runs_ + count_) return kNever;
+    start_row(*run_);
+    return period_;
   }
+
+  int wait = kNever;
 
  private:
   struct Rows {
-    const char* data;
-    int64_t stride;  // in bytes, as the length is
+    uintptr_t start;
+    int64_t stride;
     int rows, length;
   };
-  static constexpr int kCapacity = 12, kLineBytes = kLine * sizeof(float);
+
+  void start_row(const Rows& run) { next_ = run.start, row_end_ = run.start + run.length; }
+
+  static constexpr int kCapacity = 48, kLineBytes = kLine * sizeof(float), kBurstBytes = 4 * kLineBytes;
   Rows runs_[kCapacity];
-  int count_ = 0, next_ = 0, column_ = 0, lines_per_tile_ = 0;
+  Rows* run_ = runs_;
+  uintptr_t next_ = 0, row_end_ = 0;
+  int count_ = 0, bursts_ = 0, period_ = 0;
 };
 
 }  // namespace

@@ -3,13 +3,15 @@
 
 #include <new>
 
-#include "panels.h"
+#include "threads.h"
+#include "tiles.h"
 
 namespace whiten::cpu {
 namespace {
 
 constexpr int kLargestBlock = 128, kSmallestBlock = 32;
-constexpr int kStrip = 64;  // channels of a wide group that are read together
+constexpr int kLargestInPlace = 64;  // the order of matrices that stay in the cache without a panel
+constexpr int kStrip = 64;           // channels of a wide group that are read together
 // Up to these, sharing the work costs more than it saves.
 constexpr int64_t kParallelProducts = 1 << 20, kParallelElements = 1 << 15;
 
@@ -41,23 +43,6 @@ class Scratch {
   float* data_;
 };
 
-struct Pair {
-  Matrix a, b;
-};
-
-struct Scaled {
-  float scale;
-  Matrix matrix;
-};
-
-// α Σ a b + Σ scale · matrix + diagonal · I. Terms that are left out have no data.
-struct Sum {
-  float alpha;
-  Pair products[2];
-  Scaled addends[3];
-  float diagonal;
-};
-
 // The result is rows × columns, and each product sums over `depth`.
 struct Job {
   int64_t rows, columns, depth;
@@ -71,159 +56,57 @@ inline int up_to(int64_t end, int64_t start, int most) { return std::min<int64_t
 struct Block {
   int64_t top, left;
   int rows, columns;
-
-  Block mirrored() const { return {left, top, columns, rows}; }
 };
 
-// What is known of a sum. Where the products are symmetric, only one triangle of them is computed.
-enum class Symmetric { kNothing, kProducts, kWhole };
+// The same sum, without its products, for a block of its result.
+Sum addends_of(const Sum& sum, const Block& block) {
+  Sum part{sum.alpha};
+  for (int t = 0; t < kMostAddends && sum.addends[t].matrix.data; ++t)
+    part.addends[t] = {sum.addends[t].scale, sum.addends[t].matrix.from(block.top, block.left)};
+  return part;
+}
 
-void multiply_block(Matrix total, const Sum& sum, const Block& block, int64_t depth, bool upper) {
-  BlockPanel a_panel(kLargestBlock), b_panel(block.columns);
-  const bool whole_lines = block.columns % kTileColumns == 0;
-  if (!whole_lines) b_panel.zero(up_to(depth, 0, kLargestBlock));
+// out = α products + the addends, one element at a time, for columns that do not fill a vector.
+void add_elements(Matrix out, const Sum& sum, Matrix products, int rows, int left, int right) {
+  for (int j = left; j < right; ++j) {
+    for (int i = 0; i < rows; ++i) {
+      float value = products.data ? sum.alpha * *products.at(i, j) : 0;
+      for (int t = 0; t < kMostAddends && sum.addends[t].matrix.data; ++t)
+        value += sum.addends[t].scale * *sum.addends[t].matrix.at(i, j);
+      *out.at(i, j) = value;
+    }
+  }
+}
+
+// A block of a sum, by way of panels: its products are added up in one, a block of the depth at a time.
+void multiply_block(Matrix out, const Sum& sum, const Block& block, int64_t depth, bool upper) {
+  BlockPanel total(block.columns), a_panel(kLargestBlock), b_panel(block.columns);
+  const int whole = block.columns / kLanes * kLanes;
+  if (whole < block.columns) b_panel.zero(up_to(depth, 0, kLargestBlock));
   Matrix so_far = {};
   for (const Pair& pair : sum.products) {
     for (int64_t k = 0; pair.a.data && k < depth; k += kLargestBlock, so_far = total) {
       const int steps = up_to(depth, k, kLargestBlock);
       const Matrix a = pair.a.from(block.top, k);
       if (a.column != 1) copy(a_panel, a, block.rows, steps);
-      const Matrix b = pair.b.from(k, block.left);
-      const bool in_place = whole_lines && b.column == 1 && b.row <= kLargestBlock / 2;  // it fits the cache
-      if (!in_place) copy(b_panel, b, steps, block.columns);
-      multiply(total, a.column == 1 ? a : a_panel, in_place ? b : b_panel, so_far,
-               {block.rows, block.columns, steps, upper}, [] {});
+      copy(b_panel, pair.b.from(k, block.left), steps, block.columns);
+      multiply(total, {1, {{a.column == 1 ? a : a_panel, b_panel}}, {{1, so_far}}},
+               {block.rows, block.columns, steps, upper});
     }
   }
+  Sum rest = addends_of(sum, block);
+  if (upper && whole < block.columns) mirror_upper_triangle(total, block.rows);
+  add_elements(out, rest, total, block.rows, whole, block.columns);
+  *std::find_if(rest.addends, rest.addends + kMostAddends,
+                [](const Scaled& term) { return !term.matrix.data; }) = {sum.alpha, total};
+  multiply(out, rest, {block.rows, whole, 0, upper && whole == block.columns});
 }
 
-inline void mirror_square(Matrix matrix) {
-  SquareRow rows[kSquare], columns[kSquare], lane = {};
-#pragma GCC unroll 8
-  for (int i = 0; i < kSquare; ++i) columns[i] = rows[i] = load<SquareRow>(matrix.at(i, 0)), lane[i] = i;
-  transpose(columns);
-#pragma GCC unroll 8
-  for (int i = 0; i < kSquare; ++i)
-    store(matrix.at(i, 0), lane < static_cast<float>(i) ? columns[i] : rows[i]);
-}
-
-void mirror_upper_triangle(Matrix matrix, int n) {
-  for (int top = 0; top < n; top += kSquare) {
-    const int rows = std::min(kSquare, n - top);
-    copy(matrix.from(top, 0), matrix.transposed().from(top, 0), rows, top);
-    if (rows == kSquare) {
-      mirror_square(matrix.from(top, top));
-      continue;
-    }
-    for (int i = top; i < top + rows; ++i) {
-      for (int j = top; j < i; ++j) *matrix.at(i, j) = *matrix.at(j, i);
-    }
-  }
-}
-
-// Writes a block of the sum, given that block of its products. `out` may be an addend.
-void write_block(Matrix out, const Sum& sum, const Block& block, Matrix products) {
-  const int columns = block.columns;
-  Scaled terms[3];
-  int count = 0;
-  if (products.data) terms[count++] = {sum.alpha, products};
-  for (const Scaled& addend : sum.addends) {
-    if (addend.matrix.data) terms[count++] = {addend.scale, addend.matrix.from(block.top, block.left)};
-  }
-  const auto add = [&](auto count) {
-    const float* from[count];
-    float scale[count];
-    int64_t steps[count];
-    for (int t = 0; t < count; ++t)
-      from[t] = terms[t].matrix.data, scale[t] = terms[t].scale, steps[t] = terms[t].matrix.row;
-    const auto sum_at = [&](auto zero, int j) __attribute__((always_inline)) {
-      using V = decltype(zero);
-      V value = scale[0] * load<V>(from[0] + j);
-      if constexpr (count() > 1) value += scale[1] * load<V>(from[1] + j);
-      if constexpr (count() > 2) value += scale[2] * load<V>(from[2] + j);
-      return value;
-    };
-    float* row = out.at(block.top, block.left);
-    for (int i = 0; i < block.rows; ++i, row += out.row) {
-      int j = 0;
-      for (; j + kLanes <= columns; j += kLanes) store(row + j, sum_at(Vector{}, j));
-      for (; j < columns; ++j) row[j] = sum_at(0.0f, j);
-      for (int t = 0; t < count; ++t) from[t] += steps[t];
-    }
-  };
-  count == 1 ? add(Constant<1>()) : count == 2 ? add(Constant<2>()) : add(Constant<3>());
-  const int64_t end = std::min(block.top + block.rows, block.left + columns);
-  for (int64_t i = std::max(block.top, block.left); sum.diagonal != 0 && i < end; ++i)
-    *out.at(i, i) += sum.diagonal;
-}
-
-void evaluate_block(Matrix out, const Sum& sum, const Block& block, int64_t depth, Symmetric symmetric) {
-  const bool on_diagonal = symmetric != Symmetric::kNothing && block.top == block.left;
-  const bool mirrors = symmetric != Symmetric::kNothing && block.top < block.left;
-  const Block mirror = block.mirrored();
-  BlockPanel products(block.columns);
-  multiply_block(products, sum, block, depth, on_diagonal);
-  if (on_diagonal) mirror_upper_triangle(products, block.rows);
-  write_block(out, sum, block, products);
-  if (mirrors && symmetric == Symmetric::kWhole) {
-    copy(out.transposed().from(block.top, block.left), out.from(block.top, block.left), block.rows,
-         block.columns);
-  } else if (mirrors) {
-    BlockPanel transposed(mirror.columns);
-    copy(transposed, products.transposed(), mirror.rows, mirror.columns);
-    write_block(out, sum, mirror, transposed);
-  }
-}
-
-// A sum of contiguous square matrices whose rows are one cache line. At that size the panels would cost more
-// than the products, so each tile goes from its registers straight to `out`.
-void evaluate_one_line(Matrix out, const Sum& sum, bool symmetric) {
-  constexpr int kVectors = kLine / kLanes, kRows = kVectors == 1 ? 8 : 4;
-#pragma GCC unroll 4
-  for (int top = 0; top < kLine; top += kRows) {
-    const auto tile = [&](auto first) __attribute__((always_inline)) {
-      const auto for_each_vector = [&](const auto& visit) __attribute__((always_inline)) {
-#pragma GCC unroll 8
-        for (int i = 0; i < kRows; ++i) {
-#pragma GCC unroll 4
-          for (int v = first; v < kVectors; ++v) visit(i, v, (top + i) * kLine + v * kLanes);
-        }
-      };
-      Vector sums[kRows][kVectors] = {};
-      for (const Pair& pair : sum.products) {
-        const float *const a = pair.a.data, *const b = pair.b.data;
-        if (!a) break;
-#pragma GCC unroll 4
-        for (int k = 0; k < kLine; ++k) {
-          for_each_vector([&](int i, int v, int) {
-            sums[i][v] += a[(top + i) * kLine + k] * load(b + k * kLine + v * kLanes);
-          });
-        }
-      }
-      for_each_vector([&](int i, int v, int) { sums[i][v] *= sum.alpha; });
-      for (const Scaled& addend : sum.addends) {
-        if (const float* const from = addend.matrix.data)
-          for_each_vector([&](int i, int v, int at) { sums[i][v] += addend.scale * load(from + at); });
-      }
-      for_each_vector([&](int i, int v, int at) { store(out.data + at, sums[i][v]); });
-    };
-    if (symmetric && top >= kLine / 2) {
-      tile(Constant<kVectors / 2>());
-    } else {
-      tile(Constant<0>());
-    }
-  }
-  if (symmetric) mirror_upper_triangle({out.data, kLine, 1}, kLine);
-  for (int i = 0; sum.diagonal != 0 && i < kLine; ++i) out.data[i * kLine + i] += sum.diagonal;
-}
-
-bool is_one_line(Matrix out, const Sum& sum, Job job) {
-  if (job.rows != kLine || job.columns != kLine || job.depth != kLine) return false;
-  const auto fits = [](Matrix matrix) { return !matrix.data || (matrix.row == kLine && matrix.column == 1); };
-  bool all = fits(out);
-  for (const Pair& pair : sum.products) all = all && fits(pair.a) && fits(pair.b);
-  for (const Scaled& addend : sum.addends) all = all && fits(addend.matrix);
-  return all;
+// Whether the tiles can take a whole sum where it lies.
+bool fits_tiles(const Sum& sum, const Job& job) {
+  const auto fits = [](const Pair& pair) { return !pair.a.data || pair.b.column == 1; };
+  return std::max({job.rows, job.columns, job.depth}) <= kLargestInPlace && job.columns % kLanes == 0 &&
+         fits(sum.products[0]) && fits(sum.products[1]);
 }
 
 // Calls work(block) for blocks of whole rows.
@@ -236,14 +119,22 @@ void for_each_strip_of_rows(Job job, const Work& work) {
   });
 }
 
-// out = sum, of three terms at most, the products counting as one. `out` and the addends have contiguous
-// rows, and `out` is no factor. The order of an element's sum does not depend on the blocks.
-__attribute__((noinline)) void evaluate(Matrix out, const Sum& sum, Job job,
-                                        Symmetric symmetric = Symmetric::kNothing) {
-  if (symmetric != Symmetric::kProducts && is_one_line(out, sum, job))
-    return evaluate_one_line(out, sum, symmetric == Symmetric::kWhole);
-  if (!sum.products[0].a.data)
-    return for_each_strip_of_rows(job, [&](const Block& band) { write_block(out, sum, band, {}); });
+// out = sum. `out` and the addends have contiguous rows, and `out` is no factor. The order of an element's
+// sum does not depend on the blocks. Of a `symmetric` sum, one triangle is computed and mirrored.
+__attribute__((noinline)) void evaluate(Matrix out, const Sum& sum, Job job, bool symmetric = false) {
+  if (fits_tiles(sum, job)) {
+    multiply(out, sum, {int(job.rows), int(job.columns), int(job.depth), symmetric});
+    if (symmetric) mirror_upper_triangle(out, job.rows);
+    return;
+  }
+  if (!sum.products[0].a.data) {
+    return for_each_strip_of_rows(job, [&](const Block& band) {
+      const Sum part = addends_of(sum, band);
+      const int whole = band.columns / kLanes * kLanes;
+      multiply(out.from(band.top, 0), part, {band.rows, whole, 0});
+      add_elements(out.from(band.top, 0), part, {}, band.rows, whole, band.columns);
+    });
+  }
   const int threads = job.rows * job.columns * job.depth > kParallelProducts ? job.threads : 1;
   const auto blocks = [&](int side) { return ceil_div(job.rows, side) * ceil_div(job.columns, side); };
   int side = kLargestBlock;
@@ -253,13 +144,20 @@ __attribute__((noinline)) void evaluate(Matrix out, const Sum& sum, Job job,
   for_each_item(blocks(side), threads, [&](int64_t item) {
     // The main diagonal comes last: where its blocks are half the work, they fill in at the end.
     const int64_t i = item % down, top = i * side, left = (i + across - 1 - item / down) % across * side;
-    if (symmetric != Symmetric::kNothing && top > left) return;
+    if (symmetric && top > left) return;
     const Block block{top, left, up_to(job.rows, top, side), up_to(job.columns, left, side)};
-    evaluate_block(out, sum, block, job.depth, symmetric);
+    const Matrix target = out.from(top, left);
+    multiply_block(target, sum, block, job.depth, symmetric && top == left);
+    if (symmetric && top == left) mirror_upper_triangle(target, block.rows);
+    if (symmetric && top < left) copy(out.transposed().from(top, left), target, block.rows, block.columns);
   });
 }
 
-void evaluate_symmetric(Matrix out, const Sum& sum, Job job) { evaluate(out, sum, job, Symmetric::kWhole); }
+void evaluate_symmetric(Matrix out, const Sum& sum, Job job) { evaluate(out, sum, job, true); }
+
+void add_to_diagonal(Matrix matrix, int64_t n, float value) {
+  for (int64_t i = 0; i < n; ++i) *matrix.at(i, i) += value;
+}
 
 // out = scale (a + aᵀ), exactly symmetric. Both are contiguous.
 void add_transpose(Matrix out, Matrix a, Job job, float scale = 1) {
@@ -285,6 +183,21 @@ double dot(const float* a, const float* b, int64_t length) {
 
 // Of two contiguous n × n matrices.
 double inner_product(Matrix a, Matrix b, int64_t n) { return dot(a.data, b.data, n * n); }
+
+// As `dot`, with the products and short sums in float, for numbers that are far from its limits.
+double quick_dot(const float* a, const float* b, int64_t length) {
+  constexpr int kStep = 8 * kLanes;
+  const int64_t whole = length / kStep * kStep;
+  WideVector sum = {};
+  for (int64_t i = 0; i < whole; i += kStep) {
+    const auto product = [&](int v) { return load(a + i + v * kLanes) * load(b + i + v * kLanes); };
+    sum = sum + add_four<false>(product(0) + product(1), product(2) + product(3), product(4) + product(5),
+                                product(6) + product(7));
+  }
+  return sum.total() + (whole < length ? dot(a + whole, b + whole, length - whole) : 0);
+}
+
+double quick_inner_product(Matrix a, Matrix b, int64_t n) { return quick_dot(a.data, b.data, n * n); }
 
 // Calls work(group, threads for it). The threads share out the groups if they can, and otherwise each matrix.
 template <class Work>

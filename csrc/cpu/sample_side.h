@@ -39,12 +39,45 @@ void centre(float* values, int64_t row, const Region& strip, const Keep& keep) {
   for_each_element(strip, [&](int64_t i, int j) { values[i * row + j] -= means[j]; });
 }
 
+// The product of an m × m matrix and an m × c one.
+Job by_samples(const Group& group) {
+  return {group.layer.side, group.c, group.layer.side, group.chain.square.threads};
+}
+
+// white = W Xc. The backward repeats this and the next, and gets the forward's bits.
+void whiten_samples(const Group& group, Matrix white) {
+  const auto [scale, P] = group.whitening();
+  evaluate(white, {scale, {{P, group.K}}}, by_samples(group));
+}
+
+// z = z γ + β, on a strip.
+__attribute__((noinline)) void scale_and_shift(Matrix z, const Region& strip, const float* weight,
+                                               const float* bias) {
+  const Row gamma(weight, strip, 1), beta(bias, strip);
+  for (int i = 0; i < strip.samples(); ++i) {
+    for (int j = 0; j < strip.channels; j += kLanes)
+      store(z.at(i, j), load(z.at(i, j)) * load(gamma.values + j) + load(beta.values + j));
+  }
+}
+
+// Y is the whitened samples, in which the lift has no part since Xc is centred. Z is scratch memory.
+void blend_samples(const Group& group, const Forward& call, Matrix Y, Matrix Z) {
+  const Blend blend(group, call);
+  if (!blend.takes_covariance()) return;
+  const int64_t m = group.layer.side;
+  // From Z = Xc/√τ, since the sums of Xcᵀ Xc could overflow where their means do not.
+  evaluate(Z, {1, {}, {{group.whitening().scale, group.K}}}, by_samples(group));
+  blend.covariance({*group.tau / m, {{Z.transposed(), Z}}}, m);
+  double squares = 0;
+  for (int64_t i = 0; i < m; ++i) squares += quick_dot(Y.at(i, 0), Y.at(i, 0), group.c);
+  blend.power(squares / m);
+}
+
 void group_forward(const Forward& call, const Group& group, Stack squares, Stack samples) {
   const Layer& layer = group.layer;
   const Chain& chain = group.chain;
   const int64_t m = layer.side, c = group.c;
-  const int threads = chain.square.threads;
-  const Matrix Xc = group.K;
+  const Matrix Xc = group.K, Y = samples[0];
   for_each_strip(group, [&](const Region& strip, int64_t left) {
     float *const values = Xc.at(0, left), *const shift = group.shift + left;
     read(Xc.from(0, left), activation(layer, call.x, layer.x_strides), layer.shape.inner, strip);
@@ -52,89 +85,84 @@ void group_forward(const Forward& call, const Group& group, Stack squares, Stack
     for_each_element(strip, [&](int64_t i, int j) { values[i * c + j] -= shift[j]; });
     centre(values, c, strip, [&](int j, double, float mean) { group.delta[left + j] = mean; });
   });
-  evaluate_symmetric(chain.M[0], {1.0f / m, {{Xc, Xc.transposed()}}}, {m, m, c, threads});
+  evaluate_symmetric(chain.M[0], {1.0f / m, {{Xc, Xc.transposed()}}}, {m, m, c, chain.square.threads});
   normalise(group, chain.M[0], call.eps);
   // Raises the eigenvalue of the vector of ones by 1/m, since its gain would only amplify rounding.
   const float lift = 1.0f / (m * m);
-  for (int64_t i = 0; i < m * m; ++i) chain.M[0].data[i] += lift;
+  float* const A = chain.M[0].data;
+  for_each_entry(m, [&](int64_t i, int64_t j) { A[i * m + j] += lift; });
+  iterate_chain(chain, squares[0]);
 
-  const float tau = *group.tau, scale = group.whitening().scale;
-  const Matrix Z = samples[0], V = samples[1], Y = samples[1];
-  evaluate(Z, {0, {}, {{scale, Xc}}}, {m, c, 0, threads});
-  if (call.matrix && std::isfinite(tau)) {
-    DividedDifference difference(chain, call.eps / tau, squares.from(1));
-    iterate_chain(chain, squares[0], &difference);
-    // W = (p I + Zᵀ U Z/m)/√τ is large, and need not exist.
-    const float momentum = call.momentum;
-    const Matrix running = group.matrix_in(call.matrix);
-    evaluate(V, {scale / m, {{difference.U(), Z}}}, {m, c, m, threads});
-    Sum blended{momentum, {{Z.transposed(), V}}, {}, momentum * difference.p() * scale};
-    if (momentum != 1) blended.addends[0] = {1 - momentum, running};
-    evaluate(running, blended, {c, c, m, threads}, Symmetric::kProducts);  // a loaded one may not be
-    blend_mean(group, call);
-  } else {
-    iterate_chain(chain, squares[0]);
-  }
-
-  evaluate(Y, {1, {{chain.last_P(), Z}}}, {m, c, m, threads});
+  whiten_samples(group, Y);
+  if (std::isfinite(*group.tau)) blend_samples(group, call, Y, samples[1]);
   for_each_strip(group, [&](const Region& strip, int64_t left) {
-    const Row weight(call.weight, strip, 1), bias(call.bias, strip);
-    float* const y = Y.at(0, left);
-    for_each_element(
-        strip, [&](int64_t i, int j) { y[i * c + j] = y[i * c + j] * weight.values[j] + bias.values[j]; });
+    scale_and_shift(Y.from(0, left), strip, call.weight, call.bias);
+    activate(layer.ending, Y.from(0, left), m, strip.channels);
     write(activation(layer, call.y, layer.dense_strides), Y.from(0, left), layer.shape.inner, strip);
+  });
+}
+
+void gate_strip(Nonlinearity kind, Matrix dy, Matrix z, const Region& strip) {
+  with_kind(kind, [&](auto kind) {
+    for (int i = 0; i < strip.samples(); ++i) {
+      for (int j = 0; j < strip.channels; j += kLanes)
+        store(dy.at(i, j), gate<kind()>(load(dy.at(i, j)), load(z.at(i, j))));
+    }
   });
 }
 
 void group_backward(const Backward& call, const Group& group, Stack squares, Stack samples) {
   const Layer& layer = group.layer;
   const Chain& chain = group.chain;
-  const int64_t m = layer.side, c = group.c;
-  const int threads = chain.square.threads;
+  const int64_t m = layer.side, c = group.c, row = samples.columns;
   const float scale = group.whitening().scale;
-  const Matrix Xc = group.K, G = samples[0], dX = samples[1];
+  const Matrix Xc = group.K, G = samples[0], dX = samples[1], Z = samples[1];
+  if (layer.runs(kGradActivation)) whiten_samples(group, Z);
   for_each_strip(group, [&](const Region& strip, int64_t left) {
     read(G.from(0, left), activation(layer, call.dy, call.dy_strides), layer.shape.inner, strip);
-    centre(G.at(0, left), c, strip, [&](int j, double sum, float) {
+    if (layer.runs(kGradActivation)) {
+      scale_and_shift(Z.from(0, left), strip, call.weight, call.bias);
+      gate_strip(layer.ending, G.from(0, left), Z.from(0, left), strip);
+    }
+    centre(G.at(0, left), row, strip, [&](int j, double sum, float) {
       if (call.dbias) call.dbias[strip.first_channel + j] = sum;
     });
   });
 
-  evaluate(dX, {scale, {{chain.last_P(), G}}}, {m, c, m, threads});
+  evaluate(dX, {scale, {{chain.last_P(), G}}}, by_samples(group));
   for_each_strip(group, [&](const Region& strip, int64_t left) {
     const Row weight(call.weight, strip, 1);
     float *const g = G.at(0, left), *const whitened = dX.at(0, left), *const centred = Xc.at(0, left);
     double dweight[kStrip] = {};  // colsum(dY ⊙ W Xc), as W is symmetric
     for_each_element(strip, [&](int64_t i, int j) {
-      dweight[j] += whitened[i * c + j] * centred[i * c + j];
-      whitened[i * c + j] *= weight.values[j];
-      g[i * c + j] *= weight.values[j];
+      dweight[j] += whitened[i * row + j] * centred[i * c + j];
+      whitened[i * row + j] *= weight.values[j];
+      g[i * row + j] *= weight.values[j];
     });
     if (call.dweight) std::copy_n(dweight, strip.channels, call.dweight + strip.first_channel);
   });
   if (!call.dx) return;
 
   const Matrix S = squares[0], B = squares[1], H = squares[2];
-  evaluate(H, {scale, {{G, Xc.transposed()}}}, {m, m, c, threads});
+  evaluate(H, {scale, {{G, Xc.transposed()}}}, {m, m, c, chain.square.threads});
   add_transpose(S, H, chain.square, 0.5f);
   differentiate_newton_schulz(group, B, S, squares.from(2));
-  evaluate(dX, {scale, {{B, Xc}}, {{1, dX}}}, {m, c, m, threads});
+  evaluate(dX, {scale, {{B, Xc}}, {{1, dX}}}, by_samples(group));
   for_each_strip(group, [&](const Region& strip, int64_t left) {
     write(activation(layer, call.dx, layer.dense_strides), dX.from(0, left), layer.shape.inner, strip);
   });
 }
 
-template <class Call, void (*kGroupStep)(const Call&, const Group&, Stack, Stack), int kSquares>
-void sample_side(const Layer& layer, const Call& call, int threads) {
+// Takes each group through `step`, with some m × m scratch matrices and two of m × c.
+template <class Call>
+void sample_side(void (*step)(const Call&, const Group&, Stack, Stack), int square_matrices,
+                 const Layer& layer, const Call& call, int threads) {
   const int64_t groups = layer.shape.groups, m = layer.side, c = layer.shape.size;
-  const Scratch squares(groups, kSquares, m, m), samples(groups, 2, m, c);
+  const Scratch squares(groups, square_matrices, m, m), samples(groups, 2, m, padded_row(c));
   for_each_group(groups, m * c * c, threads, [&](int64_t group, int threads) {
-    kGroupStep(call, Group(layer, call.state, group, threads), squares.of(group), samples.of(group));
+    step(call, Group(layer, call.state, group, threads), squares.of(group), samples.of(group));
   });
 }
-
-constexpr auto sample_forward = sample_side<Forward, group_forward, 1 + DividedDifference::kScratch>;
-constexpr auto sample_backward = sample_side<Backward, group_backward, 2 + kTangentScratch>;
 
 }  // namespace
 }  // namespace whiten::cpu

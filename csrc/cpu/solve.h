@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "newton_schulz.h"
+#include "polynomial.h"
 
 namespace whiten::cpu {
 namespace {
@@ -64,23 +64,60 @@ void normalise(const Group& group, Matrix cov, float eps) {
   *group.tau = tau;
 }
 
-void blend_mean(const Group& group, const Forward& call) {
-  for (int64_t j = 0; call.mean && j < group.c; ++j) {
-    float& mean = call.mean[group.first + j];
-    mean = (1.0 - call.momentum) * mean + call.momentum * (double{group.shift[j]} + group.delta[j]);
+// Blends a finite batch into one group's running statistics. At a share of zero it only counts the batch.
+class Blend {
+ public:
+  Blend(const Group& group, const Forward& call) : group_(group), call_(call) {
+    const double m = *group.count;
+    share_ =
+        std::max<double>(call.momentum, std::min<double>(m * call.per_sample, group.layer.most_momentum));
+    if (call.batches) share_ = std::max(share_, double{call.warmup} / ++call.batches[group.index]);
+    for (int64_t j = 0; call.mean && j < group.c; ++j)
+      into(call.mean[group.first + j], double{group.shift[j]} + group.delta[j]);
+    if (takes_covariance()) call.samples[group.index] = kept(call.samples[group.index]) + m;
   }
-}
+
+  bool takes_covariance() const { return call_.running_cov && share_ > 0; }
+
+  void into(float& running, double value) const {
+    if (share_ > 0) running = kept(running) + share_ * value;
+  }
+
+  // The batch's covariance is one product, over `depth`, or one addend.
+  void covariance(Sum batch, int64_t depth) const {
+    const Matrix running = group_.matrix_in(call_.running_cov);
+    const bool is_product = batch.products[0].a.data;
+    (is_product ? batch.alpha : batch.addends[0].scale) *= share_;
+    if (share_ != 1) batch.addends[!is_product] = {static_cast<float>(1 - share_), running};
+    evaluate(running, batch, {group_.c, group_.c, depth, group_.chain.square.threads}, is_product);
+  }
+
+  void power(double value) const {
+    const double rank = std::min<double>(*group_.count - 1, group_.c);
+    into(call_.power[group_.index], std::fmax(std::fmin(value, rank), 0));
+  }
+
+ private:
+  double kept(float running) const { return share_ == 1 ? 0 : (1 - share_) * running; }
+
+  const Group& group_;
+  const Forward& call_;
+  double share_;
+};
 
 void solve_newton_schulz(const Group& group, const Forward& call, Matrix cov, Stack scratch) {
+  const Chain& chain = group.chain;
   normalise(group, cov, call.eps);
-  iterate_chain(group.chain, scratch[0]);
-  if (!call.matrix || !std::isfinite(*group.tau)) return;
-  const auto [scale, P] = group.whitening();
-  const Matrix running = group.matrix_in(call.matrix);
-  Sum blended{0, {}, {{call.momentum * scale, P}}};
-  if (call.momentum != 1) blended.addends[1] = {1 - call.momentum, running};
-  evaluate(running, blended, group.chain.square);
-  blend_mean(group, call);
+  iterate_chain(chain, scratch[0]);
+  if (!std::isfinite(*group.tau)) return;
+  const Blend blend(group, call);
+  if (!blend.takes_covariance()) return;
+  blend.covariance({1, {}, {{1, cov}}}, 0);
+  // tr(W cov W) = ⟨P cov/τ, P⟩, in which the product is symmetric since its factors commute.
+  const float scale = group.whitening().scale;
+  evaluate(cov, {1, {}, {{scale, cov}}}, chain.square);
+  evaluate_symmetric(scratch[0], {scale, {{chain.last_P(), cov}}}, chain.square);
+  blend.power(quick_inner_product(scratch[0], chain.last_P(), group.c));
 }
 
 // One step of SWBN's matrix, on the correlation R.
@@ -89,7 +126,8 @@ void step_swbn(const Group& group, const Forward& call, Matrix R, Stack scratch)
   const Job square = group.chain.square;
   const bool frobenius = group.layer.solver == Solver::kFrobenius;
   evaluate(WR, {1, {{W, R}}}, square);
-  evaluate_symmetric(E, {1, {{WR, W.transposed()}}, {}, -1}, square);
+  evaluate_symmetric(E, {1, {{WR, W.transposed()}}}, square);
+  add_to_diagonal(E, group.c, -1);
   const double norm = std::max(std::sqrt(inner_product(E, E, group.c)), 1e-30);  // zero takes no step
   const double rate = frobenius ? std::sqrt(inner_product(R, R, group.c)) : norm;
   const float length = std::min<double>(call.alpha, group.layer.longest_step / rate) / (frobenius ? norm : 1);
@@ -110,13 +148,12 @@ void solve_swbn(const Group& group, const Forward& call, Matrix cov, Stack scrat
   const int64_t c = group.c;
   const bool finite = std::isfinite(static_cast<float>(trace_of(cov, c)));
   float* const s = group.s;
-  for (int64_t i = 0; i < c; ++i) {
-    const float v = std::max(*cov.at(i, i), 0.0f);
-    s[i] = finite ? 1 / std::sqrt(v + call.eps) : NAN;
-    if (float* var = call.var ? call.var + group.first + i : nullptr; var && finite)
-      *var = (1.0 - call.momentum) * *var + double{call.momentum} * v;
+  const auto variance = [&](int64_t i) { return std::max(*cov.at(i, i), 0.0f); };
+  for (int64_t i = 0; i < c; ++i) s[i] = finite ? 1 / std::sqrt(variance(i) + call.eps) : NAN;
+  if (finite) {
+    const Blend blend(group, call);
+    for (int64_t i = 0; call.var && i < c; ++i) blend.into(call.var[group.first + i], variance(i));
   }
-  if (finite) blend_mean(group, call);
   if (finite && group.layer.solver != Solver::kStandardise) {
     for_each_entry(c, [&](int64_t i, int64_t j) { cov.data[i * c + j] = cov.data[i * c + j] * s[i] * s[j]; });
     for (int64_t i = 0; i < c && group.layer.solver == Solver::kKl; ++i) *cov.at(i, i) += group.layer.ridge;
@@ -137,7 +174,7 @@ void read_running(const Group& group, const Forward& call) {
 // out = in Γ, or in Γᵀ, for a weight that is absent, diagonal or dense.
 void times_affine(const Group& group, Matrix out, Scaled in, float* weight, bool transposed) {
   const int64_t c = group.c;
-  if (!weight) return evaluate(out, {0, {}, {in}}, group.chain.square);
+  if (!weight) return evaluate(out, {1, {}, {in}}, group.chain.square);
   if (group.layer.dense) {
     const Matrix gamma = group.matrix_in(weight);
     return evaluate(out, {in.scale, {{in.matrix, transposed ? gamma.transposed() : gamma}}},
@@ -198,12 +235,14 @@ void differentiate_newton_schulz(const Group& group, Matrix B, Matrix S, Stack s
   const Chain& chain = group.chain;
   const int64_t n = group.layer.side;
   chain_tangent(chain, B, S, scratch);
-  const float on_diagonal = -inner_product(B, chain.M[0], n) - 0.5 * inner_product(S, chain.last_P(), n);
+  const float on_diagonal =
+      -quick_inner_product(B, chain.M[0], n) - 0.5 * quick_inner_product(S, chain.last_P(), n);
   const float scale = 2 * group.whitening().scale / *group.count;
-  evaluate(B, {0, {}, {{scale, B}}, scale * on_diagonal}, chain.square);
+  evaluate(B, {1, {}, {{scale, B}}}, chain.square);
+  add_to_diagonal(B, n, scale * on_diagonal);
 }
 
-constexpr int kDifferentiateScratch = 1 + kTangentScratch;
+int differentiate_scratch(const Layer& layer) { return 1 + tangent_scratch(layer); }
 
 // B, or for SWBN its diagonal, from C.
 void differentiate(const Group& group, float* B, Matrix C, float* weight, Stack scratch) {
@@ -218,7 +257,7 @@ void differentiate(const Group& group, float* B, Matrix C, float* weight, Stack 
   times_affine(group, H, {scale, C}, weight, true);
   add_transpose(S, H, group.chain.square, 0.5f);
   differentiate_newton_schulz(group, full, S, scratch.from(1));
-  evaluate(full, {0, {}, {{scale, full}}}, group.chain.square);
+  evaluate(full, {1, {}, {{scale, full}}}, group.chain.square);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "chunks.h"
+#include "exact.h"
 #include "planes.h"
 #include "wide.h"
 
@@ -11,6 +12,8 @@ namespace whiten::cpu {
 namespace {
 
 constexpr int64_t kItemElements = 1 << 16;  // at least, or setting an item up costs more than it saves
+// The planes' dot products end by adding up their lanes, which fewer samples would not repay.
+constexpr int kPlanarSamplesPerChannel = 32;
 
 // Cuts an activation into bands of channels and splits of samples: one item of work for each pair.
 class Partition {
@@ -39,18 +42,21 @@ class Partition {
   int64_t band_, bands_, split_;
 };
 
-void moments(const Moments& call, int threads) {
-  const bool wide = call.shape.size > kWidestGroup, planar = suits_planes(call.shape, {&call.x, &call.y});
-  const auto kernel = wide ? wide_moments : planar ? plane_moments : region_moments;
+void moments(const Moments& call, int threads, bool exact = false) {
+  const bool wide = call.shape.size > kWidestGroup;
+  const bool planar = !exact && suits_planes(call.shape, {&call.x, &call.y, &call.gate.out}) &&
+                      call.shape.samples() >= kPlanarSamplesPerChannel * call.shape.size;
+  const auto kernel = exact ? exact_moments : wide ? wide_moments : planar ? plane_moments : region_moments;
   // Few items, as each split has its own partial sums.
   const Partition partition(call.shape, wide || planar, threads, wide ? 1 : 4);
-  const int64_t length = call.shape.channels() * (call.shape.size + 2), splits = partition.splits();
+  const int64_t length = call.sums ? call.shape.channels() * (call.shape.size + 2) : 0,
+                splits = partition.splits();
   const std::unique_ptr<double[]> partial(new double[(splits - 1) * length]);  // of all but the first split
   for_each_item(partition.items(), threads, [&](int64_t item) {
     const int64_t split = partition.split_of(item);
-    kernel(call, partition.region(item), split ? &partial[(split - 1) * length] : call.sums);
+    kernel(call, partition.region(item), split && length ? &partial[(split - 1) * length] : call.sums);
   });
-  if (splits == 1) return;
+  if (splits == 1 || !length) return;
   constexpr int kPiece = 512;
   for_each_item(ceil_div(length, kPiece), splits * length > kItemElements ? threads : 1, [&](int64_t piece) {
     const int64_t start = piece * kPiece, count = std::min<int64_t>(kPiece, length - start);

@@ -1,6 +1,7 @@
 // Vectors of WHITEN_LANES floats, in the compiler's own notation, which serves every instruction set.
 #pragma once
 
+#include <cstdint>
 #include <cstring>
 #include <utility>
 
@@ -9,32 +10,71 @@ namespace whiten::cpu {
 namespace {
 
 constexpr int kLanes = WHITEN_LANES;
+constexpr int kLine = 16;                         // floats in a cache line
 constexpr int kSquare = kLanes < 8 ? kLanes : 8;  // the side of a transposition in registers
 
 typedef float Vector __attribute__((vector_size(4 * kLanes)));
 typedef float HalfVector __attribute__((vector_size(2 * kLanes)));
 typedef double Doubles __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef float SquareRow __attribute__((vector_size(4 * kSquare)));
 
 template <int kValue>
 using Constant = std::integral_constant<int, kValue>;
 
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
 template <class V = Vector>
-inline V load(const float* from) {
+inline V load(const void* from) {
   V value;
   std::memcpy(&value, from, sizeof value);
   return value;
 }
 
 template <class V>
-inline void store(float* to, V value) {
+inline void store(void* to, V value) {
   std::memcpy(to, &value, sizeof value);
 }
 
 // Lane by lane, which GCC makes one instruction of, where it splits __builtin_convertvector in two.
-template <class To, class From, int... kLane>
-inline To widen(From value, std::integer_sequence<int, kLane...>) {
-  return To{value[kLane]...};
+template <int... kLane>
+inline Doubles widen(HalfVector value, std::integer_sequence<int, kLane...>) {
+  return Doubles{value[kLane]...};
+}
+
+// The lanes of a Vector, in double.
+struct WideVector {
+  Doubles low, high;
+
+  static WideVector of(Vector value) {
+    HalfVector halves[2];
+    store(halves, value);
+    constexpr auto lanes = std::make_integer_sequence<int, kLanes / 2>();
+    return {widen(halves[0], lanes), widen(halves[1], lanes)};
+  }
+
+  WideVector operator+(const WideVector& other) const { return {low + other.low, high + other.high}; }
+
+  void add_to(double* sums) const {
+    store(sums, load<Doubles>(sums) + low);
+    store(sums + kLanes / 2, load<Doubles>(sums + kLanes / 2) + high);
+  }
+
+  double total() const {
+    const Doubles both = low + high;
+    double sum = 0;
+#pragma GCC unroll 8
+    for (int lane = 0; lane < kLanes / 2; ++lane) sum += both[lane];
+    return sum;
+  }
+};
+
+// The sum of four vectors, which is rounded to float unless it is to be exact.
+template <bool kExact>
+inline WideVector add_four(Vector a, Vector b, Vector c, Vector d) {
+  if (!kExact) return WideVector::of((a + b) + (c + d));
+  return (WideVector::of(a) + WideVector::of(b)) + (WideVector::of(c) + WideVector::of(d));
 }
 
 // Lanes of a, numbered from 0, and of b, numbered from kSquare.

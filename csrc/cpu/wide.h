@@ -9,7 +9,7 @@
 namespace whiten::cpu {
 namespace {
 
-constexpr int kStripRow = kStrip + kLine;  // an odd number of lines, as in a Panel
+constexpr int kStripRow = padded_row(kStrip);
 
 // Writes the moments of some samples of one group to `totals`, which is laid out as `call.sums` is.
 void wide_moments(const Moments& call, const Region& region, double* totals) {
@@ -39,14 +39,15 @@ void wide_moments(const Moments& call, const Region& region, double* totals) {
         const int left = strip * kStrip;
         const Region part{first, chunk.end_sample, region.first_channel + left, width(strip)};
         read(x[strip], call.x, call.shape.inner, part);
-        add_samples<float, true>(&x_sums[left], x[strip], part, &shift[left]);
+        centre_and_add<false>(&x_sums[left], x[strip], x[strip], part, &shift[left]);
       }
-      Prefetcher prefetch;
-      prefetch_chunk(prefetch, call.x, call.shape.inner, region.part(first + kChunk, kChunk));
-      prefetch.spread_over(blocks * Extent{kStrip, kStrip, kChunk}.tiles());
+      Prefetcher prefetcher;
+      prefetch(prefetcher, call.x, call.shape.inner, region.part(first + kChunk, kChunk));
+      prefetcher.spread_over(strips * strips / 2 * Extent{kStrip, kStrip, kChunk}.turns());
       for_each_block([&](int i, int j, Matrix block) {
         const Extent extent{width(i), width(j), chunk.samples(), i == j};
-        multiply(block, x[i].transposed(), x[j], first > start ? block : Matrix{}, extent, prefetch);
+        multiply(block, {1, {{x[i].transposed(), x[j]}}, {{1, first > start ? block : Matrix{}}}}, extent,
+                 &prefetcher);
       });
     }
     for_each_block([&](int i, int j, Matrix block) {

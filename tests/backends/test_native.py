@@ -1,5 +1,6 @@
 """The CPU kernels at every vector width. The other suites reach them through the `native` path."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -9,16 +10,17 @@ from unittest import mock
 
 import native_build
 import native_scenarios
+import oracle
 import pytest
 import torch
 from cases import assert_same, assert_within, errors, features, noise, randomised, step
 from cuda_on_cpu import build, needs_source
 from native_scenarios import threads
 from other_solvers import Elsewhere
-from planning import problem_of
 
 import whiten
 from whiten._backends import blas, cpu
+from whiten._core.plan import Plan
 from whiten._core.stages import Stage
 
 
@@ -28,16 +30,14 @@ def extension():
         yield
 
 
-@pytest.mark.parametrize("width", native_build.WIDTHS)
 @pytest.mark.parametrize("scenario", native_scenarios.SCENARIOS, ids=lambda scenario: scenario.__name__)
-def test_every_width(width, scenario):
-    with native_build.cpu_extension(native_build.compiled(width)):
-        scenario()
+def test_scenarios(extension, scenario):
+    scenario()
 
 
 @pytest.mark.slow
 @needs_source
-def test_scenarios_are_clean_under_address_sanitizer():
+def test_scenarios_at_every_width_under_address_sanitizer():
     native_build.build(sanitized=True)
     run = subprocess.run(
         [sys.executable, "-m", "native_scenarios"],
@@ -93,18 +93,72 @@ def test_the_kernels_run_on_pytorchs_own_threads(extension):
         assert set(os.listdir("/proc/self/task")) <= before
 
 
+@pytest.mark.parametrize("activation", [None, "relu", "silu"])
 @pytest.mark.parametrize("kind", [whiten.IterNorm, whiten.SWBN])
-def test_a_bad_group_does_not_reach_those_that_share_its_tiles(extension, kind):
-    x = features((70, 15))
-    expected = step(kind(15, 3), x, noise(x))
-    x[3, 7] = torch.nan
-    found = step(kind(15, 3), x, noise(x))
-    for name in ("y", "dx"):
-        assert found[name][:, 7].isnan().all()
-        assert all(torch.equal(found[name][:, i], expected[name][:, i]) for i in (*range(5), *range(10, 15)))
+@pytest.mark.parametrize(
+    "shape", [(70, 6), (70, 15), (70, 24), (70, 48), (3, 15, 77), (9, 15, 9), (9, 201)], ids=str
+)
+def test_a_bad_group_does_not_reach_its_neighbours(extension, shape, kind, activation):
+    def by_group(x, dy):
+        results = step(randomised(kind(shape[1], 3, activation=activation)), x, dy)
+        results |= {name: results[name].transpose(0, 1) for name in ("y", "dx")}
+        return {name: value.reshape(3, -1) for name, value in results.items()}
+
+    x = features(shape)
+    expected = by_group(x, noise(x))
+    for poisoned, poison in itertools.product((0, 1), (torch.nan, torch.inf)):
+        tensors = [x.clone(), noise(x)]
+        tensors[poisoned][:, shape[1] // 3] = poison
+        found = by_group(*tensors)
+        assert not found["dx" if poisoned else "y"][1].isfinite().all()
+        assert all(torch.equal(found[name][::2], expected[name][::2]) for name in found)
 
 
-@pytest.mark.parametrize(("kind", "shape"), [(whiten.IterNorm, (2**19, 4)), (whiten.SWBN, (2**8, 16, 2**10))])
+@pytest.mark.parametrize("shape", [(3000, 16), (3000, 21), (12, 16, 256), (20, 6, 49), (60, 130)], ids=str)
+def test_the_backward_gates_exactly_where_the_forward_gave_zero(extension, shape):
+    """Many samples are the same up to rounding, and the bias puts their z as close to zero as it can be."""
+    layer, x = randomised(whiten.IterNorm(shape[1], activation="relu")), features(shape)
+    x[1:] = x[1] + 1e-7 * noise(x[1:])
+    with torch.no_grad():
+        plain = whiten.IterNorm(shape[1], bias=False)
+        plain.weight.copy_(layer.weight)
+        layer.bias.copy_(-plain(x)[1].reshape(shape[1], -1)[:, 0])
+    results = step(layer, x, torch.ones_like(x))
+    assert torch.equal(results["dbias"], (results["y"] > 0).transpose(0, 1).flatten(1).sum(1).float())
+
+
+@pytest.mark.parametrize("order", [(cpu, blas), (blas, cpu)], ids=["native forward", "native backward"])
+@pytest.mark.parametrize("shape", [(90, 24), (20, 80)], ids=str)
+def test_either_back_end_reads_the_others_state(extension, shape, order):
+    """A compiled backward finds its plan anew. Only the kernels save a polynomial's matrices."""
+    layer, x = randomised(whiten.IterNorm(shape[1])), features(shape).requires_grad_()
+    expected = oracle.of(layer).step(x, noise(x))["dx"]
+    with mock.patch.object(whiten._backends, "for_device", lambda _: order[:1]):
+        y = layer(x)
+    plan, *rest = y.grad_fn.rest
+    y.grad_fn.rest = Plan(plan.problem, order[1:]), *rest
+    assert oracle.error(*torch.autograd.grad(y, x, noise(x)), expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("T", "share", "products"), [(5, 0.05, 4), (5, 0.3, 6), (5, 0.8, 8), (5, 1, 0), (12, 0, 0)]
+)
+def test_a_flatter_spectrum_takes_fewer_products(extension, T, share, products):
+    y = whiten.IterNorm(64, T=T)(native_scenarios.with_top_share(2000, 64, share).requires_grad_())
+    sections = y.grad_fn.rest[0].problem.largest_state
+    assert sections.view(y.grad_fn.saved_tensors[-1], "products").item() == products
+
+
+@pytest.mark.parametrize(("spread", "scale", "in_float64"), [(1, 1, False), (1e-3, 1, True), (1, 1e18, True)])
+def test_exact_zca_leaves_float32_only_where_it_must(extension, spread, scale, in_float64):
+    x = noise(torch.empty(4, 12, 64), seed=5)
+    layer, x = randomised(whiten.ZCANorm(12, eps=1e-9, momentum=1.0)), (x * spread + x[:, :1]) * scale
+    with mock.patch.object(blas.apply, "Blocks", wraps=blas.apply.Blocks) as portable_pass:
+        assert_within(errors(layer, x), 2e-6)
+    assert portable_pass.called == in_float64
+
+
+@pytest.mark.parametrize(("kind", "shape"), [(whiten.IterNorm, (2**18, 4)), (whiten.SWBN, (2**8, 4, 2**10))])
 @pytest.mark.parametrize("torch_path", ["portable", "native"], indirect=True)
 def test_errors_do_not_grow_with_the_batch(torch_path, kind, shape):
     """Against a mean of 100, float32 holds dY itself to 2e-6. An error that grows with m is 1e-3 or more."""
@@ -137,6 +191,7 @@ def test_the_extension_refuses_what_it_has_no_kernel_for(instruction_set, size, 
     module, best = native_build.installed_or_compiled()
     with (
         native_build.cpu_extension(cpu.Choice(module, instruction_set or best)),
+        mock.patch.object(cpu, "WIDEST_GROUP", size),
         pytest.raises(ValueError, match=message),
     ):
-        cpu.prepare(problem_of(torch.empty(200, size)), (Stage.APPLY,), (False, False, False))
+        whiten.IterNorm(size).eval()(torch.zeros(200, size))

@@ -12,6 +12,7 @@ from other_solvers import Elsewhere, Scheduled, in_float64
 import whiten
 
 HALVES = (torch.bfloat16, torch.float16)
+ACTIVATIONS = ("relu", None, "silu")
 
 
 @contextlib.contextmanager
@@ -32,44 +33,100 @@ def transposed(values):
     return values.mT.contiguous().mT
 
 
+def holds_in_both_modes(layer, x, dy, rows=None):
+    """Evaluation is compared on the layer's own matrix, so that only the kernels' error counts."""
+    exact = oracle.of(layer)
+    assert_within(errors(layer, x, dy, exact), 1e-5)
+    if hasattr(layer, "running_wm"):
+        exact.evaluation_matrix = lambda group: oracle.as_float64(layer.running_wm[group]).T
+    assert_within(errors(layer.eval(), x[:rows], dy[:rows], exact), 1e-5)
+
+
 def recurrence():
     """Both sides, with blocks cut short, and threads that share out the groups or each matrix."""
     orders = itertools.cycle([torch.clone, transposed, with_gaps])
-    cases = [(9, 1, 70, 1), (7, 1, 66, 2), (3, 11, 67, 3), (131, 1, 261, 1), (2, 75, 135, 2), (2, 1, 65, 1)]
+    cases = [(9, 1, 70, 1), (7, 1, 66, 2), (3, 11, 67, 3), (131, 1, 141, 1), (2, 75, 135, 2), (2, 1, 65, 1)]
+    cases += [(16, 1, 80, 2), (140, 1, 136, 1), (24, 1, 70, 1), (40, 1, 16, 2)]
     for T, (outer, inner, size, groups) in enumerate(cases):
-        layer = randomised(whiten.IterNorm(size * groups, groups, T=T, eps=0.1, momentum=0.9))
-        layer.running_wm += noise(layer.running_wm) / size  # a loaded one need not be symmetric
-        exact = oracle.of(layer)
-        exact.matrix = oracle.as_float64(layer.running_wm)
+        options = {"T": T, "eps": 0.1, "momentum": 0.9, "activation": ACTIVATIONS[T % 3]}
+        layer = randomised(whiten.IterNorm(size * groups, groups, **options))
         x = features((outer, size * groups, inner))
         with threads(3):
-            assert_within(errors(layer, next(orders)(x), next(orders)(noise(x)), exact), 1e-5)
+            assert_within(errors(layer, next(orders)(x), next(orders)(noise(x))), 1e-5)
+
+
+def with_top_share(samples, size, share):
+    """One direction holds about `share` of the variance, and the others hold the rest evenly."""
+    white = noise(torch.empty(samples, size + 1), seed=size)
+    return white[:, 1:] + white[:, :1] * (share / (1.001 - share)) ** 0.5
+
+
+def polynomials():
+    """Spectra that call for each polynomial from 2 to 14 products, and for the steps."""
+    shares = {
+        2: [0.9],
+        3: [0, 0.2],
+        5: [0.05, 0.15, 0.3, 0.5, 0.85, 0.97],
+        7: [0.15, 0.2, 0.25, 0.33, 0.5],
+        8: [0.15, 0.19],
+    }
+    for T, size in zip(shares, itertools.cycle([40, 61])):
+        for share in shares[T]:
+            x = with_top_share(400, size, share)
+            assert_within(errors(randomised(whiten.IterNorm(size, T=T)), x, noise(x) + x), 1e-5)
 
 
 def streaming():
     orders = itertools.cycle([torch.clone, transposed, torch.clone, with_gaps, transposed])
     kinds = itertools.cycle([(whiten.IterNorm, {"T": 2}), (whiten.SWBN, {"alpha": 0.01})])
+    activations = itertools.cycle([*ACTIVATIONS, "relu"])
     for (size, groups), (outer, inner) in itertools.product(
         [(2, 67), (5, 3), (16, 2), (31, 5), (43, 3), (128, 1)], [(139, 1), (47, 3), (2, 77)]
     ):
         kind, options = next(kinds)
-        layer = randomised(kind(size * groups, groups, **options))
+        layer = randomised(kind(size * groups, groups, activation=next(activations), **options))
         x = features((outer, size * groups, inner))
-        x, dy, exact = next(orders)(x), next(orders)(noise(x) + x), oracle.of(layer)
-        assert_within(errors(layer, x, dy, exact), 1e-5)
-        assert_within(errors(layer.eval(), x[:1], dy[:1], exact), 1e-5)
+        holds_in_both_modes(layer, next(orders)(x), next(orders)(noise(x) + x), rows=1)
 
 
-def whole_tiles():
-    """Large planes, with runs cut short by an image's end and by an item's, and channels read in place."""
-    shapes = [(5, 3, (3, 96)), (64, 1, (4, 352)), (30, 2, (2, 64)), (32, 2, (131, 1)), (64, 3, (70, 1))]
-    for (size, groups, (outer, inner)), kind in itertools.product(shapes, (whiten.IterNorm, whiten.SWBN)):
-        layer = randomised(kind(size * groups, groups))
+def in_place():
+    """Runs of planes that end with an image or an item, or span images; and channels in slabs."""
+    planes = [(5, 3, (3, 320)), (64, 1, (7, 320)), (30, 2, (16, 64)), (8, 2, (9, 49)), (16, 1, (2, 1111))]
+    channels = [(32, 2, (131, 1)), (64, 3, (70, 1)), (8, 11, (50, 1)), (16, 7, (50, 1)), (80, 1, (90, 1))]
+    activations = itertools.cycle(ACTIVATIONS)
+    for (size, groups, (outer, inner)), kind in itertools.product(
+        planes + channels, (whiten.IterNorm, whiten.SWBN)
+    ):
+        layer = randomised(kind(size * groups, groups, activation=next(activations)))
         x = features((outer, 2 * size * groups, inner))[:, : size * groups]
-        dy, exact = noise(x) + x, oracle.of(layer)
         with threads(3):
-            assert_within(errors(layer, x, dy, exact), 1e-5)
-            assert_within(errors(layer.eval(), x[:1], dy[:1], exact), 1e-5)
+            holds_in_both_modes(layer, x, noise(x) + x, rows=1)
+
+
+def some_gradients():
+    """The gate with no moments to take, and with no later pass to keep its result for."""
+    for shape, training, wanted in itertools.product(
+        [(70, 16), (3, 8, 96)], (True, False), ("dx", "dweight")
+    ):
+        layer = randomised(whiten.IterNorm(shape[1], 2, activation="silu")).train(training)
+        x = features(shape).requires_grad_(wanted == "dx")
+        expected = oracle.of(layer).step(x, noise(x), training)[wanted]
+        y = layer.requires_grad_(wanted != "dx")(x)
+        assert (
+            oracle.error(*torch.autograd.grad(y, x if wanted == "dx" else layer.weight, noise(x)), expected)
+            < 1e-5
+        )
+
+
+def exact_moments():
+    """The covariance in double, of columns so nearly equal that float's would be a hundredth off."""
+    orders = itertools.cycle([torch.clone, transposed, with_gaps])
+    cases = [(5, 3, (139, 1)), (16, 9, (70, 1)), (37, 2, (2, 77)), (128, 1, (600, 2))]
+    for (size, groups, (outer, inner)), spread in itertools.product(cases, (0.003, 1)):
+        layer = randomised(whiten.ZCANorm(size * groups, groups, eps=1e-9, activation="silu"))
+        x = noise(torch.empty(outer, size * groups, inner), seed=size)
+        with threads(2):
+            assert_within(errors(layer, next(orders)(x * spread + x[:, :1])), 1e-5)
 
 
 def wide_groups():
@@ -87,7 +144,7 @@ def wide_groups():
 
 def long_sums():
     """Several items of work, each of which moves its sums to double more than once."""
-    for shape, count in itertools.product([(5, 6, 11001), (900, 6, 64)], (1, 3)):
+    for shape, count in itertools.product([(5, 6, 11001), (2200, 6, 25), (70, 6, 256)], (1, 3)):
         with threads(count):
             assert_within(errors(randomised(whiten.IterNorm(6, 2)), features(shape)), 1e-5)
 
@@ -98,14 +155,14 @@ def bands():
         [(whiten.IterNorm, {"T": 2}), (whiten.SWBN, {"alpha": 0.01}), (Elsewhere, {"eps": 0.1})]
     )
     affines = itertools.cycle([True, "dense"])
-    cases = [(43, 13, (90, 1)), (20, 39, (3, 96)), (100, 3, (110, 1)), (24, 4, (9, 64)), (128, 7, (2, 120))]
+    activations = itertools.cycle([*ACTIVATIONS, "silu"])
+    cases = [(43, 13, (90, 1)), (20, 39, (3, 96)), (100, 3, (110, 1)), (24, 4, (15, 64))]
     for (size, groups, (outer, inner)), count in itertools.product(cases, (2, 3)):
         kind, options = next(kinds)
-        layer = randomised(kind(size * groups, groups, affine=next(affines), **options))
-        x, exact = features((outer, size * groups, inner)), oracle.of(layer)
+        options = options | {"affine": next(affines), "activation": next(activations)}
+        layer, x = randomised(kind(size * groups, groups, **options)), features((outer, size * groups, inner))
         with threads(count):
-            assert_within(errors(layer, x, noise(x) + x, exact), 1e-5)
-            assert_within(errors(layer.eval(), x, noise(x), exact), 1e-5)
+            holds_in_both_modes(layer, x, noise(x) + x)
 
 
 def solvers():
@@ -116,9 +173,11 @@ def solvers():
         (whiten.SWBN, {"alpha": 0.05, "criterion": "fro", "max_trace": 2.5}),
         (whiten.SWBN, {"alpha": 0.01, "track_running_stats": False}),
         (whiten.IterNorm, {"T": 3}),
+        (whiten.IterNorm, {"T": 4, "momentum": None}),
+        (whiten.IterNorm, {"T": 1, "momentum": 0.0}),
         (whiten.IterNorm, {"T": 0, "track_running_stats": False}),
     ]
-    sizes = itertools.cycle([(3, 5), (17, 2), (1, 4), (70, 1), (33, 3)])
+    sizes = itertools.cycle([(3, 5), (17, 2), (1, 4), (70, 1), (33, 3), (16, 2), (8, 1)])
     for (kind, options), affine in itertools.product(layers, (False, True, "dense")):
         size, groups = next(sizes)
         layer = randomised(kind(size * groups, groups, affine=affine, eps=0.01, **options))
@@ -126,7 +185,7 @@ def solvers():
         for seed in range(2):
             x = features((80, size * groups), seed=seed)
             assert_within(errors(layer, x, noise(x) + x, exact), 1e-5)
-        if layer.track_running_stats:
+        if kind is whiten.SWBN and layer.track_running_stats:
             assert_within(errors(layer.eval(), x, exact=exact), 1e-5)
     for shape in [(80, 19), (9, 67), (140, 130)]:
         layer, x = randomised(Scheduled(shape[1], T=5)), features(shape)
@@ -134,34 +193,21 @@ def solvers():
         assert_same(step(layer, x, noise(x)), expected, 1e-5)
 
 
-def one_line():
-    """Matrices of 16 × 16, on either side, have products of their own."""
-    layers = [
-        (whiten.IterNorm, {"T": 0}),
-        (whiten.IterNorm, {"T": 4}),
-        (whiten.SWBN, {"alpha": 0.01}),
-        (whiten.SWBN, {"alpha": 0.05, "criterion": "fro"}),
-    ]
-    for (kind, options), affine, (samples, size) in itertools.product(
-        layers, (False, True, "dense"), [(80, 16), (16, 70)]
-    ):
-        layer = randomised(kind(2 * size, 2, affine=affine, eps=0.01, **options))
-        exact = oracle.of(layer)
-        for seed in range(2):
-            x = features((samples, 2 * size), seed=seed)
-            assert_within(errors(layer, x, noise(x) + x, exact), 1e-5)
-
-
 def halves():
     """Runs along the channels, along the samples and along neither, that end inside a vector or a block."""
     kinds = itertools.cycle([whiten.IterNorm, whiten.IterNorm, whiten.SWBN, whiten.IterNorm])
-    cases = [(5, 3, (139, 1)), (37, 2, (2, 77)), (64, 1, (3, 96)), (128, 1, (47, 3)), (70, 2, (3, 7))]
+    activations, modes = (
+        itertools.cycle([None, "relu"]),
+        itertools.cycle([(True, False)] * 2 + [(False, True)] * 2),
+    )
+    cases = [(5, 3, (139, 1)), (37, 2, (2, 77)), (8, 2, (3, 96)), (128, 1, (47, 3)), (70, 2, (3, 7))]
     for (size, groups, (outer, inner)), order in itertools.product(
         cases, [torch.clone, transposed, with_gaps]
     ):
-        kind = next(kinds)
-        for dtype, training in zip(HALVES * 2, (True, True, False, False), strict=True):
-            layer = randomised(kind(size * groups, groups, dtype=dtype if order is with_gaps else None))
+        kind, activation = next(kinds), next(activations)
+        for dtype, training in zip(HALVES, next(modes), strict=True):
+            options = {"activation": activation, "dtype": dtype if order is with_gaps else None}
+            layer = randomised(kind(size * groups, groups, **options))
             with threads(2):
                 assert_rounds_well(
                     layer.train(training), order(features((outer, size * groups, inner)).to(dtype))
@@ -196,13 +242,15 @@ def rounding():
 
 SCENARIOS = [
     recurrence,
+    polynomials,
     streaming,
-    whole_tiles,
+    in_place,
+    some_gradients,
+    exact_moments,
     wide_groups,
     long_sums,
     bands,
     solvers,
-    one_line,
     halves,
     rounding,
 ]

@@ -1,5 +1,6 @@
 """The CPU back end: the kernels of csrc/cpu, one call for each run of stages."""
 
+import copy
 import functools
 import importlib
 import itertools
@@ -9,19 +10,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.operands import Needs
+from .._core.operands import MOST_MOMENTUM, Needs
 from .._core.problem import Geometry, Problem, Source
-from .._core.stages import Call, Refusal, Stage, Stages, Step
+from .._core.stages import Call, Refusal, Stage, Stages, State, Step
+from .._solvers import polynomial
 from .._solvers.swbn import LONGEST_STEP, RIDGE
-from . import fused
+from . import blas, fused
 from .fused import Fused
 
 WIDEST_GROUP = 128  # that is streamed, as in csrc/cpu/kernels.h
 
 _WIDEST_COVARIANCE = 1024
 _ALWAYS_MAPPED = 32 << 20  # bytes; from here on, malloc maps new pages for every tensor
+_MOST_AMPLIFICATION = 20.0  # of float32's rounding by a float64 solver's W, in a pass that stays in float32
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_SECTIONS = ("shift", "delta", "count", "K", "tau", "M", "P", "W", "s")
+_ACTIVATIONS = {"": 0, "relu": 1, "silu": 2}
+_SECTIONS = ("shift", "delta", "count", "K", "tau", "products", "M", "P", "W", "s")
 _BLAS_IS_FASTER = Refusal("BLAS is faster for groups of this size", is_fallback=False)
 
 
@@ -50,12 +54,10 @@ def choice() -> Choice:
 
 
 def declines(problem: Problem, stage: Stage) -> Refusal | None:
-    if problem.state_dtype != torch.float32:
+    if problem.state_dtype != torch.float32 and not _may_narrow(problem):
         return fused.precision_refusal(problem.recipe)
     if choice().extension is None:
         return Refusal(choice().detail)
-    if problem.recipe.activation or any(problem.buffers[3:]):
-        return Refusal("the CPU kernels lack the running covariance and the activation")
     solver, solves = Fused.of(problem.recipe), stage in (Stage.SOLVE, Stage.GRAD_SOLVE)
     if fused.is_left_to_pytorch(problem.recipe, stage) or (
         solver is Fused.PYTORCH and stage is Stage.GRAD_AFFINE
@@ -77,69 +79,127 @@ def declines(problem: Problem, stage: Stage) -> Refusal | None:
 
 
 def prepare(problem: Problem, stages: Stages, needs: Needs) -> Step:
-    extension, instruction_set = choice()
-    recipe, steps, channels = problem.recipe, fused.steps(problem.recipe), problem.form.channels
-    last, matrices = stages[-1], (problem.groups, problem.size, problem.size)
-    made: tuple[Geometry | None, bytes] = None, b""
+    kernels = _Kernels(problem, stages)
+    step = kernels.forward if stages[-1] <= Stage.APPLY else kernels.backward
+    if problem.state_dtype == torch.float32:
+        return step
+    if stages == (Stage.MOMENTS,):
+        return kernels.exact_moments
+    return functools.partial(_narrow_if_safe, step, blas.prepare(problem, stages, needs))
 
-    def layer_of(call: Call) -> bytes:
-        """The fields of Layer, in csrc/cpu/kernels.h."""
-        nonlocal made
-        if (found := made)[0] is not call.geometry:
-            layout = call.geometry.layout
-            fields = (
-                *(layout.outer, layout.inner, problem.groups, problem.size, call.side),
-                *(sum(stages), Fused.of(recipe), recipe.source is Source.BATCH, recipe.dense),
-                *(_DTYPES[problem.dtype], *call.geometry.strides, *layout.dense_strides),
-                *(call.sections.offsets.get(name, 0) for name in _SECTIONS),
-                *(LONGEST_STEP, RIDGE, len(steps), *itertools.chain(*steps)),
-            )
-            found = made = call.geometry, extension.prepare(instruction_set, fields)
-        return found[1]
 
-    def forward(call: Call) -> None:
-        if last is Stage.MOMENTS:
-            call.cov = call.state.new_empty(matrices)
-        elif last is Stage.APPLY and call.x.nbytes >= _ALWAYS_MAPPED:
-            _ask_for_huge_pages(extension, call.y)
-        tensors = (
-            call.x,
-            call.y,
-            call.state,
-            _floats(call.weight),
-            _floats(call.bias),
-            *call.buffers[:3],
-            call.cov,
-        )
-        extension.forward(layer_of(call), torch.get_num_threads(), (*_addresses(tensors), *call.hyper[:4]))
+class _Kernels:
+    """One run of stages. Its calls list the fields of csrc/cpu/kernels.h, in order."""
 
-    def backward(call: Call) -> None:
-        if last is Stage.GRAD_MOMENTS:
-            call.sums = call.state.new_empty(channels * (problem.size + 2))
-        elif last is Stage.GRAD_SOLVE:
-            call.B = call.state.new_empty(matrices[:2] if problem.solver.diagonal_B else matrices)
-        elif last is Stage.GRAD_APPLY and call.x.nbytes >= _ALWAYS_MAPPED:
-            _ask_for_huge_pages(extension, call.dx)
-        affine = (call.dweight, call.dbias) if Stage.GRAD_AFFINE in stages else (None, None)
+    def __init__(self, problem: Problem, stages: Stages) -> None:
+        self._problem, self._stages, self._last = problem, stages, stages[-1]
+        self._extension, self._instruction_set = choice()
+        self._gates, self._has_affine = Stage.GRAD_ACTIVATION in stages, Stage.GRAD_AFFINE in stages
+        self._matrices = problem.groups, problem.size, problem.size
+        self._made: tuple[Geometry | None, bytes] = None, b""
+
+    def forward(self, call: Call, exact_sums: Tensor | None = None) -> None:
+        if self._last is Stage.MOMENTS and exact_sums is None:
+            call.cov = call.state.new_empty(self._matrices)
+        elif self._last is Stage.APPLY:
+            self._ask_for_huge_pages(call.y)
+        weight, bias = _floats(call.weight), _floats(call.bias)
+        tensors = call.x, call.y, call.state, weight, bias, *call.buffers, call.cov, exact_sums
+        fields = *_addresses(tensors), *call.hyper
+        self._extension.forward(self._layer(call), torch.get_num_threads(), fields)
+
+    def exact_moments(self, call: Call) -> None:
+        """For a float64 state. Only the shift passes through float32, which it is a value of."""
+        size, narrow, state = self._problem.size, copy.copy(call), State(call)
+        narrow.state = torch.empty_like(call.state, dtype=torch.float32)
+        sums = call.state.new_empty(self._problem.groups, size + 2, size)
+        self.forward(narrow, sums)
+        sums /= call.samples
+        state["count"].fill_(call.samples)
+        state["shift"].copy_(State(narrow)["shift"])
+        delta = state["delta"].copy_(sums[:, size])
+        call.cov = torch.addcmul(sums[:, :size], delta.unsqueeze(2), delta.unsqueeze(1), value=-1)
+
+    def backward(self, call: Call) -> None:
+        problem, layout, gated = self._problem, call.geometry.layout, None
+        if self._last is Stage.GRAD_MOMENTS:
+            call.sums = call.state.new_empty(layout.channels * (problem.size + 2))
+        elif self._last is Stage.GRAD_SOLVE:
+            call.B = call.state.new_empty(self._matrices[:2] if problem.solver.diagonal_B else self._matrices)
+        if self._last is Stage.GRAD_APPLY:
+            gated = call.dx  # the first pass leaves it there for the second
+            self._ask_for_huge_pages(call.dx)
+        elif self._gates and call.dx is not None:
+            gated = layout.empty(call.x)
+            self._ask_for_huge_pages(gated)
+        affine = (call.dweight, call.dbias) if self._has_affine else (None, None)
         results = _floats(affine[0]), _floats(affine[1])
+        weight, bias = _floats(call.weight), _floats(call.bias)
         B = None if call.B is None else call.B.contiguous()
         tensors = (
             call.x,
             call.dy,
             call.dx,
+            gated,
             call.state,
-            _floats(call.weight),
+            weight,
+            bias,
             *results,
             call.sums,
             call.total,
             B,
         )
-        extension.backward(layer_of(call), torch.get_num_threads(), (*_addresses(tensors), *call.dy_strides))
+        fields = *_addresses(tensors), *call.dy_strides
+        self._extension.backward(self._layer(call), torch.get_num_threads(), fields)
+        if gated is not None:
+            call.dy, call.dy_strides = gated, layout.dense_strides
         for gradient, result in zip(affine, results, strict=True):
             if gradient is not result and gradient is not None and result is not None:
                 gradient.copy_(result)
 
-    return forward if last <= Stage.APPLY else backward
+    def _layer(self, call: Call) -> bytes:
+        if (made := self._made)[0] is not call.geometry:
+            problem, recipe, layout = self._problem, self._problem.recipe, call.geometry.layout
+            steps = tuple(fused.steps(recipe))
+            fields = (
+                *(layout.outer, layout.inner, problem.groups, problem.size, call.side),
+                *(sum(self._stages), Fused.of(recipe), recipe.source is Source.BATCH, recipe.dense),
+                *(_ACTIVATIONS[recipe.activation], _DTYPES[problem.dtype]),
+                *(*call.geometry.strides, *layout.dense_strides),
+                *(call.sections.offsets.get(name, 0) for name in _SECTIONS),
+                *(LONGEST_STEP, RIDGE, MOST_MOMENTUM, polynomial.table(steps).ctypes.data),
+                *(len(steps), *itertools.chain(*steps)),
+            )
+            made = self._made = call.geometry, self._extension.prepare(self._instruction_set, fields)
+        return made[1]
+
+    def _ask_for_huge_pages(self, output: Tensor | None) -> None:
+        """Faulting in small pages can take as long as the whole layer. PyTorch's switch turns this off."""
+        if output is None or output.nbytes < _ALWAYS_MAPPED:
+            return
+        if os.environ.get("THP_MEM_ALLOC_ENABLE") != "0":
+            self._extension.advise_huge_pages(output.data_ptr(), output.nbytes)
+
+
+def _may_narrow(problem: Problem) -> bool:
+    """Whether only the solver asks for float64, and will say of each batch whether the passes need it too."""
+    measures = "amplification" in problem.largest_state.shapes
+    return measures and problem.dtype in _DTYPES and 1 < problem.size <= WIDEST_GROUP
+
+
+def _narrow_if_safe(in_float32: Step, in_float64: Step, call: Call) -> None:
+    """Takes a pass over the input on float32 copies of the small matrices, if the batch's W allows that."""
+    state = State(call)
+    if not state["amplification"].item() <= _MOST_AMPLIFICATION:
+        return in_float64(call)
+    narrow = copy.copy(call)
+    narrow.state, narrow.cov = call.state.float(), None
+    narrow.sums, narrow.total, narrow.B = _floats(call.sums), _floats(call.total), _floats(call.B)
+    rounded = State(narrow)
+    rounded["delta"].add_(state["shift"] - rounded["shift"])
+    in_float32(narrow)
+    if call.sums is None and narrow.sums is not None:
+        call.sums, call.dy, call.dy_strides = narrow.sums.double(), narrow.dy, narrow.dy_strides
 
 
 def _floats(parameter: Tensor | None) -> Tensor | None:
@@ -148,9 +208,3 @@ def _floats(parameter: Tensor | None) -> Tensor | None:
 
 def _addresses(tensors: tuple[Tensor | None, ...]) -> list[int]:
     return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-
-
-def _ask_for_huge_pages(extension: Any, output: Tensor | None) -> None:
-    """Faulting in small pages can take as long as the whole layer. PyTorch's own switch turns this off."""
-    if output is not None and os.environ.get("THP_MEM_ALLOC_ENABLE") != "0":
-        extension.advise_huge_pages(output.data_ptr(), output.nbytes)

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from .._core.operands import Hyperparameters
 from .base import Saved, Shapes, Solution, Solver
-from .matrices import add_to_diagonal
+from .matrices import add_to_diagonal, diagonal
 from .schedule import converging
 
 # Of the largest eigenvalue. Below about 1e-15 of it float64 holds only rounding, which may be negative.
 _FLOOR = 1e-13
+_WIDEST_SCALE = 1e10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,14 +40,23 @@ class Eigh(Solver):
         return converging(_FLOOR, 1e-9)
 
     def saves(self, matrix: tuple[int, int, int], size: int, padded: bool) -> Shapes:
-        return {"W": matrix, "V": matrix, "s": (matrix[0], size)}  # eigenvectors in columns, eigenvalues^-½
+        return {
+            "W": matrix,
+            "V": matrix,  # the eigenvectors, in columns
+            "s": (matrix[0], size),  # the eigenvalues^-½
+            "amplification": (1,),  # on the CPU only, whose passes stay in float32 where it is small
+        }
 
     def solve(self, cov: Tensor, matrix: Tensor | None, hyper: Hyperparameters, saved: Saved) -> Solution:
         bad = cov[:, 0, :1].isnan()
+        variances = diagonal(cov).clone() if cov.is_cpu else None
         values, V = torch.linalg.eigh(add_to_diagonal(cov, hyper.eps).masked_fill_(bad.unsqueeze(2), 0))
         s = torch.rsqrt(values.clamp_min(_FLOOR * values[:, -1:]), out=saved["s"])
         s.masked_fill_(bad, torch.nan)
-        return Solution(torch.bmm(saved["V"].copy_(V) * s.unsqueeze(1), V.mT, out=saved["W"]))
+        W = torch.bmm(saved["V"].copy_(V) * s.unsqueeze(1), V.mT, out=saved["W"])
+        if variances is not None:
+            saved["amplification"].copy_(_amplification(W, variances, (values - hyper.eps) * s.square(), s))
+        return Solution(W)
 
     def products(self) -> tuple[int, int]:
         return 1, 4
@@ -56,6 +66,17 @@ class Eigh(Solver):
         V, rows, columns = saved["V"], saved["s"].unsqueeze(2), saved["s"].unsqueeze(1)
         slopes = (rows * columns).square_().div_(rows + columns).div_(-saved["count"])
         return V @ (slopes * (V.mT @ (dW + dW.mT) @ V)) @ V.mT
+
+
+def _amplification(W: Tensor, variances: Tensor, powers: Tensor, s: Tensor) -> Tensor:
+    """How many times a rounding of Xc grows in Xc W, in the worst group: its terms' size over its own.
+
+    `powers` (G, c) are the output's variances along the eigenvectors. It is not finite where the products of
+    the backward could leave float32's range.
+    """
+    terms = (W.square().sum(2) * variances).sum(1)
+    in_range = (s[:, 0] < _WIDEST_SCALE) & (s[:, -1] > 1 / _WIDEST_SCALE)
+    return torch.where(in_range, terms / powers.sum(1), torch.inf).sqrt().max()
 
 
 class _FirstOrderOnly(torch.autograd.Function):

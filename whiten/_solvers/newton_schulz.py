@@ -69,6 +69,9 @@ class NewtonSchulz(Solver):
             "M": (max(self.T, 1), *matrix),  # M₀ = A to M_{T-1}
             "P": (max(self.T, 1), *matrix),  # P₁ to P_T, or P₀ = I alone when T = 0
             "Q": (max(self.T - 1, 0) if padded else 0, *matrix),  # M₀² to M_{T-2}², for the tiled kernels
+            # On the CPU only. Where it is not zero, the kernels took a polynomial of that many products
+            # instead of the steps, and its matrices lie between the first M and the last P.
+            "products": matrix[:1],
         }
 
     def solve(self, cov: Tensor, matrix: Tensor | None, hyper: Hyperparameters, saved: Saved) -> Solution:
@@ -91,6 +94,8 @@ class NewtonSchulz(Solver):
     def iterate(self, saved: Saved) -> None:
         """Fills the iterates from M₀."""
         M, P, steps = saved["M"].unbind(), saved["P"].unbind(), list(self.steps())
+        if M[0].is_cpu:
+            saved["products"].zero_()
         a, b = steps[0] if steps else (1.0, 0.0)
         add_to_diagonal(torch.mul(M[0], -b, out=P[0]), a)
         squares = saved["Q"].unbind() or (torch.empty_like(M[0]),) * self.T
@@ -100,6 +105,9 @@ class NewtonSchulz(Solver):
             add_symmetric(P[k + 1].copy_(P[k]), next_a, -next_b, (P[k], M[k + 1]))
 
     def differentiate(self, dW: Tensor, saved: Saved) -> Tensor:
+        if dW.is_cpu and saved["products"].any():
+            saved = {name: array.clone() for name, array in saved.items()}
+            self.iterate(saved)
         tau = as_scalars(saved["tau"])
         S = (dW + dW.mT).mul_(0.5 * tau**-0.5)
         dP = self._tangent(S, saved)
