@@ -1,4 +1,4 @@
-"""Give one image the colours of another: whiten its features, then undo the other's whitening on them.
+"""Give one image the colours of another: whiten its features, then give them the other's covariance.
 
 This is the whitening and colouring transform of style transfer. Its features are a network's, and need a
 trained decoder; here they are the pixels themselves, or with --patch the squares of pixels, which carry some
@@ -18,9 +18,15 @@ import whiten
 
 
 def recolour(content: Tensor, style: Tensor) -> Tensor:
-    """Each of the feature maps `content` (N, C, H, W), with the mean and covariance of `style`'s."""
-    white = whiten.InstanceWhitening(T=None, affine=False)(content)
-    return whiten.Whitener().fit(style).inverse_transform(white)
+    """Each feature map of `content` (N, C, H, W), with the mean and covariance of its own in `style`.
+
+    The styles may have another size, and one style serves all. The result is differentiable in both.
+    """
+    white = whiten.InstanceWhitening(T=None, affine=False)(content).flatten(2)
+    mean = style.flatten(2).mean(2, keepdim=True)
+    centred = style.flatten(2) - mean
+    colouring = whiten.functional.sqrt(centred @ centred.mT / centred.shape[2])
+    return (colouring @ white + mean).view(content.shape)
 
 
 def features(path: Path, patch: int) -> Tensor:

@@ -48,18 +48,20 @@ def main(argv: list[str] | None = None) -> None:
     options = parser.parse_args(argv)
     lines = options.corpus.read_text(encoding="utf-8-sig").splitlines() if options.corpus else manual()
     sentences = sorted({line.strip() for line in lines} - {""}, key=lambda line: (len(line), line))
+    if len(sentences) < 2:
+        parser.error("the corpus needs at least two different sentences")
 
     batches = list(embed(sentences))  # kept for the plot; `fit` would take the generator itself
     whitener = whiten.Whitener().fit(batches)
     embeddings = torch.cat(batches)
     print(f"{len(sentences)} sentences span {whitener.rank} of {whitener.num_features} directions")
+    print(f"shrinkage {whitener.shrinkage_:.2f}; it is 0 from five sentences for each direction on")
 
     figure = Figure(figsize=(6, 3.5), layout="constrained")
     axes = figure.subplots()
     for name, values in {"before": embeddings, "after": whitener(embeddings)}.items():
-        print(
-            f"{name}: whiteness {whiten.metrics.whiteness(values):.2f}, mean cosine {mean_cosine(values):.3f}"
-        )
+        spread = whiten.metrics.effective_rank(values)
+        print(f"{name}: effective rank {spread:.1f}, mean cosine {mean_cosine(values):.3f}")
         variances = torch.linalg.eigvalsh(values.double().T.cov()).flip(0)[: whitener.rank]
         axes.semilogy(range(1, whitener.rank + 1), variances / variances.mean(), label=name)
     axes.set(xlabel="Principal direction", ylabel="Variance over the mean variance")

@@ -5,13 +5,14 @@ import runpy
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from .support import EXAMPLES
 
 
 @pytest.mark.slow
-def test_sentence_embeddings_come_out_white(tmp_path, capsys):
+def test_sentence_embeddings_spread_out(tmp_path, capsys):
     hub = pytest.importorskip("huggingface_hub")
     pytest.importorskip("transformers")
     example = runpy.run_path(str(EXAMPLES / "sentence_embeddings.py"))
@@ -24,8 +25,8 @@ def test_sentence_embeddings_come_out_white(tmp_path, capsys):
     example["main"]([str(corpus), "--out", str(tmp_path / "spectrum.png")])
 
     printed = capsys.readouterr().out
-    before, after = map(float, re.findall(r"whiteness ([\d.]+)", printed))
-    assert "80 sentences span 79 of 384" in printed and before == 0 and after == 1
+    before, after = map(float, re.findall(r"mean cosine (\S+)", printed))
+    assert "80 sentences span 79 of 384" in printed and before > 0.1 and abs(after) < 0.02
     assert Image.open(tmp_path / "spectrum.png").size == (900, 525)
 
 
@@ -47,3 +48,13 @@ def test_recolouring_gives_the_styles_mean_and_covariance(tmp_path, patch, style
     wanted, found = wanted.reshape(-1, 3).T, found.reshape(-1, 3).T
     np.testing.assert_allclose(found.mean(1), wanted.mean(1), atol=0.1)
     np.testing.assert_allclose(np.cov(found), np.cov(wanted), atol=2)
+
+
+def test_each_image_gets_its_own_style_differentiably():
+    recolour = runpy.run_path(str(EXAMPLES / "recolouring.py"))["recolour"]
+    content = torch.randn(2, 3, 6, 5, dtype=torch.float64, requires_grad=True)
+    styles = (torch.randn(2, 3, 4, 4) * torch.tensor([1.0, 5.0]).view(2, 1, 1, 1) + 2).double()
+    for found, style in zip(recolour(content, styles).flatten(2), styles.flatten(2), strict=True):
+        torch.testing.assert_close(found.mean(1), style.mean(1))
+        torch.testing.assert_close(found.cov(), style.cov(correction=0) * 30 / 29, rtol=1e-3, atol=1e-3)
+    assert torch.autograd.gradcheck(recolour, (content, styles.requires_grad_()), fast_mode=True)
