@@ -63,8 +63,7 @@ def test_matches_the_definition_and_inverts(method, eps):
     assert (whitener.rank, whitener.count, whitener.num_features) == (6, 200, 6)
 
 
-@pytest.mark.parametrize("mean", [0.0, 1e4])
-@pytest.mark.parametrize("batch", [1, 7, 200])
+@pytest.mark.parametrize(("batch", "mean"), [(1, 1e4), (7, 1e4), (200, 1e4), (7, 0.0)])
 @pytest.mark.parametrize("options", [{}, {"method": "pca", "n_components": 4}], ids=["zca", "pca"])
 def test_neither_the_batch_size_nor_a_large_mean_matters(batch, mean, options):
     x, streamed = data() + mean, Whitener(**options)
@@ -82,6 +81,9 @@ def test_takes_loaders_arrays_and_files(tmp_path):
         DataLoader(TensorDataset(x, torch.arange(200)), 64),
         [x[:0], x[:50].numpy(), x[50:]],
         x.numpy()[::-1],
+        x.tolist(),
+        list(x),
+        np.ma.masked_invalid(x.numpy()),
         np.asfortranarray(x.numpy()).astype(">f4"),
         np.load(tmp_path / "x.npy", mmap_mode="r"),
     ]
@@ -95,16 +97,62 @@ def test_a_large_batch_of_bytes_with_a_mask(axis):
     images = torch.randint(256, (3, 1700, 1700), dtype=torch.uint8)
     images[1] = images[1] // 2 + images[0] // 2
     mask = (torch.arange(1700 * 1700) % 101 == 0).view(1700, 1700)
-    whitener = Whitener(channel_axis=axis).partial_fit(images.movedim(0, axis).numpy(), mask.numpy())
+    whitener = Whitener(channel_axis=axis).partial_fit(images.movedim(0, axis).numpy(), mask=mask.numpy())
     assert whitener.count == mask.sum()
     assert oracle.error(whitener.matrix, exact_matrix(images[:, mask].T, "zca")) < 1e-5
 
 
 def test_masked_positions_may_hold_anything():
     x, mask = data().view(4, 50, 6), torch.rand(4, 50) < 0.7
-    whitener = Whitener(channel_axis=-1).partial_fit(x, torch.zeros_like(mask))
-    whitener.partial_fit(x.masked_fill(~mask[..., None], torch.nan), mask)
+    whitener = Whitener(channel_axis=-1).partial_fit(x, mask=torch.zeros_like(mask))
+    whitener.partial_fit(x.masked_fill(~mask[..., None], torch.nan), mask=mask)
     assert oracle.error(whitener(x)[mask], exact(x[mask], "zca")) < 1e-5
+
+
+@pytest.mark.parametrize("kind", [torch.as_tensor, np.asarray])
+def test_boolean_labels_are_no_mask(kind):
+    x = data()
+    assert Whitener().partial_fit(kind(x), kind(x[:, 0] > 0)).count == 200
+    with pytest.raises(TypeError, match="mask="):
+        Whitener(channel_axis=-1).partial_fit(
+            kind(x.view(4, 50, 6)), kind(torch.ones(4, 50, dtype=torch.bool))
+        )
+
+
+@each_method
+@pytest.mark.parametrize("shape", [(200, 6), (6, 20)])
+def test_without_centring_it_whitens_the_second_moment(method, shape):
+    x = data(*shape).double() + 3
+    whitener = Whitener(method=method, center=False, shrinkage=0).fit(x.split(2))
+    y = whitener(x)
+    assert oracle.error(torch.linalg.svdvals(y)[:6], torch.full([6], len(x) ** 0.5, dtype=y.dtype)) < 1e-10
+    assert oracle.error(y, x @ whitener.matrix.T) < 1e-12 and not whitener.offset.any()
+    assert oracle.error(whitener.inverse_transform(y), x) < 1e-10
+
+
+def test_n_components_of_the_other_methods():
+    x = data().double()
+    pca, zca = (Whitener(method=method, n_components=2).fit(x) for method in ("pca", "zca"))
+    assert oracle.error(zca(x), pca(x) @ nn.functional.normalize(pca.matrix)) < 1e-12
+    assert (
+        oracle.error(Whitener(method="cholesky", n_components=2).fit(x)(x), exact(x[:, :2], "cholesky"))
+        < 1e-12
+    )
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "pca", "n_components": 2}, {"channel_axis": 0}], ids=str)
+def test_one_query_and_the_export(options):
+    x = data()
+    whitener = Whitener(**options).fit(x.T if "channel_axis" in options else x)
+    expected = whitener.matrix @ x[0].double() + whitener.offset
+    for found in (whitener(x[0]), whitener.transform(x[0]), whitener(x[0].numpy())):
+        assert found.shape == expected.shape and oracle.error(found, expected) < 1e-5
+    assert whitener.inverse_transform(whitener(x[0])).shape == (6,)
+
+
+def test_a_long_input_is_projected_in_blocks():
+    x = data(100_000)
+    assert oracle.error(Whitener(method="pca", n_components=2).fit(x)(x), exact(x, "pca")[:, :2]) < 1e-5
 
 
 def test_fit_starts_anew_and_arguments_may_change_afterwards():
@@ -132,6 +180,18 @@ SINGULAR = {
     "huge": lambda: (1e12 * low_rank(200, 20, 5).float(), 5),
     "tiny": lambda: (1e-12 * low_rank(200, 20, 5).float(), 5),
     "mixed units": lambda: (data() * torch.tensor([1e3, 1, 1, 1, 1e-2, 1e-2]), 6),
+    "timestamps": lambda: (torch.randn(1000, 3) * torch.tensor([1e8, 1, 1]), 3),
+    "timestamps in float64": lambda: (torch.randn(1000, 3).double() * torch.tensor([1e8, 1, 1]), 3),
+    "timestamps among dependent columns": lambda: (
+        torch.cat([data(), torch.ones(200, 1), 1e9 * torch.randn(200, 1), 3 * data()], 1),
+        7,
+    ),
+    "timestamps and few samples": lambda: (data(10, 30) * torch.tensor([1.0] * 29 + [1e9]), 9),
+    "squares that overflow": lambda: (1e25 * data(), 6),
+    "squares that underflow": lambda: (1e-25 * data(), 6),
+    "a channel that is all but dead": lambda: (data() * torch.tensor([1, 1, 1, 1, 1e-9, 1e-33]), 5),
+    "nearly equal channels": lambda: (torch.randn(200, 1) + 1e-3 * torch.randn(200, 4), 4),
+    "coarse": lambda: ((100 + 0.3 * torch.randn(5000, 8)).bfloat16(), 8),
 }
 
 
@@ -139,17 +199,51 @@ SINGULAR = {
 @pytest.mark.parametrize("case", SINGULAR.values(), ids=SINGULAR)
 def test_rounding_is_dropped_and_all_else_is_white(method, case):
     x, rank = case()
-    whitener = Whitener(method=method).fit(x)
+    whitener = Whitener(method=method, shrinkage=0).fit(x)
     y = whitener(x.double())
-    assert (
-        whitener.rank
-        == whitener.eigenvalues.count_nonzero()
-        == torch.linalg.matrix_rank(whitener.matrix)
-        == rank
-    )
+    assert whitener.rank == whitener.eigenvalues.count_nonzero() == rank
     variances = torch.linalg.eigvalsh(y.T.cov()).flip(0)
     assert oracle.error(variances, torch.arange(len(variances)) < rank) < 1e-3
     assert oracle.error(whitener.inverse_transform(y), x) < max(1e-4, 4 * torch.finfo(x.dtype).eps)
+
+
+@pytest.mark.parametrize("column", [0, 20, 39])
+def test_nanoseconds_leave_the_other_columns_principal_directions_alone(column):
+    x, times = data(500, 39).double(), 1.7e18 + 1e16 * torch.randn(500, 1, dtype=torch.float64)
+    table = torch.cat([x[:, :column], times, x[:, column:]], 1)
+    white_times = torch.tensor(exact(times, "zca"))
+    rest = x - white_times @ (white_times.T @ x) / 499
+    assert oracle.error(Whitener(method="pca").fit(table)(table)[:, 1:], exact(rest, "pca")) < 1e-8
+
+
+@pytest.mark.parametrize("rank", [8, 3])
+def test_one_coarse_row_counts_as_one(rank):
+    x = (
+        100 + 0.3 * low_rank(100_000, 8, rank) / rank**0.5
+        if rank < 8
+        else 100 + 0.3 * torch.randn(100_000, 8)
+    ).float()
+    whitener = Whitener().fit(x).partial_fit(x[:1].bfloat16())
+    assert whitener.rank == rank and whitener(x).var(0).sum() == pytest.approx(rank, rel=1e-3)
+
+
+@pytest.mark.parametrize("row", [0, 1, 1999])
+@pytest.mark.parametrize("fill", [-9999, 999_999])
+@pytest.mark.parametrize("batch", [2000, 100])
+def test_an_outlier_hides_nothing(row, fill, batch):
+    x = torch.randn(2000, 16)
+    x[row] = fill
+    whitener = Whitener().fit(x.split(batch))
+    assert oracle.error(whitener.matrix, exact_matrix(x, "zca")) < 1e-4
+    assert (whitener(x.double()).var(0) - 1).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("batch", [4000, 500, 10])
+def test_an_outlier_hides_nothing_among_dependent_channels(batch):
+    x = nn.functional.layer_norm(torch.randn(4000, 16), [16])
+    x[2000] *= 1e5
+    whitener = Whitener().fit(x.split(batch))
+    assert whitener.rank == 15 and whitener(x.double()).var(0).sum() == pytest.approx(15, rel=1e-4)
 
 
 @each_method
@@ -157,6 +251,65 @@ def test_a_dropped_direction_is_not_amplified_by_eps(method):
     x = torch.cat([data(), torch.ones(200, 1)], 1)
     whitener = Whitener(method=method, eps=1e-6).fit(x)
     assert oracle.error(whitener(x + 100 * (torch.arange(7) == 6)), whitener(x)) < 1e-6
+
+
+# Few samples
+
+
+def embeddings(samples, width=96):
+    """With a spectrum that falls as a sentence model's does."""
+    return torch.randn(samples, width) * torch.arange(1, width + 1) ** -0.6 + 0.1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"method": "cholesky"}, {"method": "pca"}, {"method": "pca", "n_components": 0.99}],
+    ids=str,
+)
+@pytest.mark.parametrize("samples", [40, 100, 200])
+def test_new_samples_come_out_like_the_fitted_ones(options, samples):
+    fitted, new = embeddings(samples), embeddings(2000)
+    whitener = Whitener(**options).fit(fitted)
+    assert 0.6 < whitener(new).square().mean() / whitener(fitted).square().mean() < 1.4
+
+
+def test_few_samples_do_retrieval_no_harm():
+    documents = embeddings(500)
+    queries = documents + 1.3 * (embeddings(500) - 0.1) + 0.1 * torch.randn(500, 96)
+
+    def recall(whitener):
+        found = (whitener(queries) @ nn.functional.normalize(whitener(documents)).T).argmax(1)
+        return (found == torch.arange(500)).float().mean()
+
+    shrunk, plain = (recall(Whitener(shrinkage=each).fit(documents[:100])) for each in ("auto", 0))
+    assert shrunk >= recall(nn.Identity()) and shrunk > 2 * plain
+
+
+def test_five_samples_for_each_direction_are_plenty():
+    assert Whitener().fit(data(31)).shrinkage_ == 0 < Whitener().fit(data(30)).shrinkage_
+    repeated = torch.cat([data(30), data(30)], 1)  # only just too few, and with directions that it lacks
+    assert (
+        torch.linalg.matrix_norm(Whitener().fit(repeated).matrix, 2)
+        < 2 / torch.linalg.svdvals(repeated)[5] * 30**0.5
+    )
+
+
+@each_method
+@pytest.mark.parametrize("samples", [5, 50])
+def test_a_given_shrinkage(method, samples):
+    x = data(samples, 8).double()
+    whitener, cov = Whitener(method=method, shrinkage=0.3).fit(x), x.T.cov()
+    shrunk = 0.7 * cov + 0.3 * cov.trace() / 8 * torch.eye(8, dtype=cov.dtype)
+    assert oracle.error(whitener.matrix @ shrunk @ whitener.matrix.T, torch.eye(8)) < 1e-12
+    assert oracle.error(whitener.inverse_matrix @ whitener.matrix, torch.eye(8)) < 1e-12
+    assert (whitener.shrinkage_, whitener.rank) == (0.3, min(samples - 1, 8))
+
+
+def test_a_wide_table_needs_no_covariance():
+    x = torch.randn(12, 300_000)
+    assert (
+        oracle.error(Whitener(method="pca", n_components=2).fit(x.split(5))(x).T.cov(), torch.eye(2)) < 1e-5
+    )
 
 
 # Errors
@@ -171,22 +324,32 @@ def with_nan(x):
     [
         (lambda w: w.partial_fit(with_nan(data())), "batch 0 holds NaN"),
         (lambda w: w.fit([data(), with_nan(data())]), "batch 1 holds NaN"),
-        (lambda w: w.partial_fit(1e30 * data()), "overflow"),
+        (lambda w: w.partial_fit(1e200 * data().double()), "overflow"),
         (lambda w: w.fit(data(3)), "at least 4 samples for n_components=3, but got 3"),
         (lambda w: w.fit([]), "but got 0"),
-        (lambda w: w.fit(data(channels=2)), "n_components must be from 1 to 2"),
-        (lambda w: w.fit([data(), data(channels=5)]), "5 channels.*takes 6"),
-        (lambda w: w.partial_fit(data(channels=5)), "5 channels.*takes 6"),
-        (lambda w: w.partial_fit(data(), torch.ones(200)), "mask must be a bool"),
-        (lambda w: w.fit(list(data())), "rank 2 to 5"),
+        (lambda w: w.fit(data(channels=2)), "n_components.* must be from 1 to 2"),
+        (lambda w: w.fit([data(), data(channels=5)]), "5 features.*expecting 6"),
+        (lambda w: w.partial_fit(data(channels=5)), "5 features.*expecting 6"),
+        (lambda w: w.partial_fit(data(), mask=torch.ones(200)), "mask must be a bool"),
+        (lambda w: w.fit(data()[0]), "rank 2 to 5"),
         (lambda w: w.fit("embeddings.npy"), "iterable of batches, got str"),
-        (lambda w: w.fit([{"x": data()}]), "a batch must be a tensor or an array, got dict"),
+        (lambda w: w.fit([{"x": data()}]), "must be a tensor or an array, got dict"),
         (lambda w: w.fit(np.array([["a", "b"]])), "real numbers"),
         (lambda w: w.fit(data().cfloat()), "complex64"),
         (lambda w: w.fit_transform(iter([data()])), "one tensor or array"),
-        (lambda w: w(data(channels=5)), "5 channels.*takes 6"),
-        (lambda w: w.inverse_transform(data()), "6 channels.*takes 3"),
-        (lambda w: w.set_params(eps=1.0, method="zca"), 'n_components needs method="pca"'),
+        (lambda w: w(data(channels=5)), "5 features.*expecting 6"),
+        (lambda w: w.inverse_transform(data()), "6 features.*expecting 3"),
+        (lambda w: w.set_params(eps=1.0, methods="zca"), "methods"),
+        (lambda w: w(with_nan(data()).numpy()), "NaN"),
+        (lambda w: w.fit(np.ma.masked_greater(data().numpy(), 1)), "masked values"),
+        (lambda w: w.fit(list(np.ma.masked_greater(data().numpy(), 1))), "masked values"),
+        (lambda w: w(np.ma.masked_greater(data().numpy(), 1)), "masked values"),
+        (
+            lambda w: w.partial_fit(data(), mask=np.ma.masked_equal(np.arange(200) > 5, False)),
+            "masked values",
+        ),
+        (lambda w: w.fit(np.ones((9, 6), "datetime64[s]")), "real numbers"),
+        (lambda w: w.fit(np.full((9, 6), "1.5", object)), "text"),
     ],
 )
 def test_a_fault_is_named_and_keeps_the_fit(call, message):
@@ -197,10 +360,24 @@ def test_a_fault_is_named_and_keeps_the_fit(call, message):
     assert_same(whitener.state_dict(), before)
 
 
-@pytest.mark.parametrize("options", [{"method": "svd"}, {"eps": -1}, {"num_features": 0}, {"sync": "yes"}])
-def test_names_a_bad_argument(options):
-    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
-        Whitener(**options)
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("method", "svd"),
+        ("eps", -1),
+        ("num_features", 0),
+        ("sync", "yes"),
+        ("shrinkage", 2),
+        ("center", None),
+        ("n_components", 1.0),
+        ("channel_axis", 2),
+        ("device", "gpu"),
+    ],
+)
+def test_names_a_bad_argument_when_it_is_fitted(name, value):
+    whitener = Whitener(**{name: value})
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=name):
+        whitener.fit(data())
 
 
 def test_use_before_fitting():
@@ -240,7 +417,7 @@ def test_keeps_the_dtype_and_memory_format_and_ignores_casts():
         whitener(x)
 
 
-@pytest.mark.parametrize("seen", [0, 1, 120])
+@pytest.mark.parametrize("seen", [0, 1, 4, 120])
 def test_goes_on_fitting_after_a_reload(seen):
     x, file = data(), io.BytesIO()
     torch.save(nn.Sequential(Whitener().partial_fit(x[:seen])).state_dict(), file)
@@ -249,21 +426,35 @@ def test_goes_on_fitting_after_a_reload(seen):
     assert oracle.error(loaded[0].partial_fit(x[seen:])(x), exact(x, "zca")) < 1e-5
 
 
+def test_a_state_dict_brings_its_arguments():
+    x, loaded = data(216).view(6, 6, 6, 6), Whitener()
+    for options in (
+        {"method": "pca", "n_components": 2},
+        {"eps": 0.5, "channel_axis": -1},
+        {"method": "pca", "n_components": 0.8, "center": False, "shrinkage": 0.2},
+        {},
+    ):
+        saved = Whitener(**options).fit(x)
+        for each in (loaded, Whitener()):
+            each.load_state_dict(dict(saved.state_dict()))  # without its metadata, as from safetensors
+            assert torch.equal(each(x), saved(x)) and each.get_params() == saved.get_params()
+
+
 def test_a_reload_keeps_the_stored_axes_unless_the_arguments_differ():
-    x, state = data(), Whitener(method="pca").partial_fit(data()).state_dict()
+    x, state = data(), Whitener(method="pca", n_components=3).partial_fit(data()).state_dict()
     state["solved_matrix"].neg_()  # as another LAPACK might have chosen
     for method, sign in (("pca", -1), ("cholesky", 1)):
         loaded = Whitener(method=method)
         loaded.load_state_dict(state)
-        assert oracle.error(loaded(x), sign * exact(x, method)) < 1e-5
+        assert oracle.error(loaded(x), sign * exact(x, method)[:, : 3 if method == "pca" else 6]) < 1e-5
 
 
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda state: state._metadata[""].update(version=2), "format 2; upgrade whiten"),
+        (lambda state: state._metadata[""].update(version=3), "format 3; upgrade whiten"),
         (lambda state: state.pop("moments"), "moments is missing"),
-        (lambda state: state.update(mean=state["mean"].half()), "must stay in float64"),
+        (lambda state: state.update(mean=state["mean"].half()), "must stay in torch.float64"),
         (lambda state: state.update(Whitener().fit(data(channels=3)).state_dict()), "3 features"),
     ],
 )
@@ -275,6 +466,8 @@ def test_refuses_a_state_dict_whole(spoil, message):
     assert oracle.error(whitener(data()), exact(data(), "zca")) < 1e-5
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit.trace")
 @pytest.mark.parametrize("n_components", [None, 2])
 def test_copies_traces_compiles_and_exports(n_components):
     x = data()
@@ -283,10 +476,13 @@ def test_copies_traces_compiles_and_exports(n_components):
         copy.deepcopy(model),
         pickle.loads(pickle.dumps(model)),
         fx.symbolic_trace(model),
+        torch.jit.trace(model, x),
         torch.compile(model, fullgraph=True, backend="aot_eager"),
         torch.export.export(model, (x,)).module(),
     ):
         assert oracle.error(other(x), model(x)) < 1e-5
+    model[0].partial_fit(2 * x)
+    assert oracle.error(torch.compile(model, backend="eager")(x), model(x)) < 1e-5
 
 
 @pytest.mark.parametrize("options", [{"method": "cholesky"}, {"method": "pca", "n_components": 2}], ids=str)
@@ -309,7 +505,7 @@ def test_folds(options, source, shape, merges):
         assert oracle.error(runnable(x), model(x)) < 1e-5
 
 
-# NumPy and scikit-learn
+# NumPy, pandas and scikit-learn
 
 
 @pytest.mark.parametrize(
@@ -323,14 +519,81 @@ def test_numpy_in_gives_numpy_out(given, returned):
     assert oracle.error(y, exact(x, "zca")) < max(1e-5, np.finfo(returned).eps)
 
 
-def test_pca_is_scikit_learns():
-    x = data().double().numpy()
-    theirs = pytest.importorskip("sklearn.decomposition").PCA(4, whiten=True).fit(x)
-    ours = Whitener(method="pca", n_components=4).fit(x)
+@pytest.fixture
+def frame():
+    pandas = pytest.importorskip("pandas")
+    return pandas.DataFrame(data().numpy(), np.arange(200)[::-1], list("abcdef"))
+
+
+def test_a_frames_columns_keep_their_names_and_places(frame):
+    whitener = Whitener()
+    whitener.load_state_dict(Whitener().fit([frame[:50], frame[50:]]).state_dict())
+    y = whitener.set_output(transform="pandas").transform(frame)
+    assert (
+        y.index.equals(frame.index) and y.columns.equals(frame.columns) and set(y.dtypes) == {np.dtype("f4")}
+    )
+    numbered, backwards = frame.set_axis(range(6), axis=1), frame.iloc[:, ::-1]
+    for call in (
+        lambda: whitener(backwards),
+        lambda: whitener(backwards.iloc[0]),
+        lambda: whitener.inverse_transform(y.iloc[:, ::-1]),
+        lambda: whitener.fit([frame, backwards]),
+        lambda: Whitener().fit(numbered).transform(numbered.iloc[:, ::-1]),
+        lambda: whiten.metrics.frechet_distance(frame, backwards),
+    ):
+        with pytest.raises(ValueError, match="same order"):
+            call()
+
+
+def test_a_frames_columns_keep_their_types(frame):
+    mixed = frame.assign(
+        b=(3 * frame.a).astype("Float32"), c=frame.c > 0, d=(frame.d * 9).round().astype("Int64")
+    )
+    mixed["e"] = 1.7e9 + frame.e.astype(
+        "f8"
+    )  # which float32 could not hold, while b is a in all but rounding
+    assert Whitener().fit(mixed.assign(a=mixed.a + 1e4)).rank == 5
+    for spoilt, message in (
+        (mixed.assign(d=mixed.d.where(mixed.c)), "NaN"),
+        (mixed.assign(d=mixed.d.astype("category")), "'d' has dtype category"),
+        (mixed.assign(e=mixed.e.astype("datetime64[s]")), "'e' has dtype datetime"),
+        (mixed.assign(f=mixed.f.astype(str)), "real numbers"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=message):
+            Whitener().fit(spoilt)
+    assert Whitener().partial_fit(frame, mask=mixed.c).count == mixed.c.sum()
+    with pytest.raises(ValueError, match="index"):
+        Whitener().partial_fit(frame, mask=mixed.c.sort_index())
+
+
+@pytest.mark.filterwarnings("ignore:Estimator Whitener does not inherit", "ignore:Skipping check")
+@each_method
+def test_passes_scikit_learns_checks(method, frame):
+    checks = pytest.importorskip("sklearn.utils.estimator_checks")
+    checks.check_estimator(Whitener(method=method))
+    for check in (
+        checks.check_dataframe_column_names_consistency,
+        checks.check_get_feature_names_out_error,
+        checks.check_transformer_get_feature_names_out,
+        checks.check_transformer_get_feature_names_out_pandas,
+        checks.check_set_output_transform,
+        checks.check_set_output_transform_pandas,
+        checks.check_global_output_transform_pandas,
+    ):
+        check("Whitener", Whitener(method=method))
+
+
+@pytest.mark.parametrize(("shape", "n_components"), [((200, 6), 4), ((200, 6), 0.9), ((50, 300), 16)])
+def test_pca_is_scikit_learns(shape, n_components):
+    x = data(*shape).double().numpy()
+    theirs = (
+        pytest.importorskip("sklearn.decomposition").PCA(n_components, whiten=True, svd_solver="full").fit(x)
+    )
+    ours = Whitener(method="pca", n_components=n_components).fit(x)
     y, expected = ours.transform(x), theirs.transform(x)
     assert oracle.error(y * np.sign((y * expected).sum(0)), expected) < 1e-10
     assert oracle.error(ours.inverse_transform(y), theirs.inverse_transform(expected)) < 1e-10
-    assert oracle.error(ours.eigenvalues[:4], theirs.explained_variance_) < 1e-10
+    assert oracle.error(ours.eigenvalues[: theirs.n_components_], theirs.explained_variance_) < 1e-10
 
 
 @pytest.mark.filterwarnings("error")

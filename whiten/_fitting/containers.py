@@ -125,3 +125,19 @@ def check_width(shape: Sequence[int], axis: int, width: int | None) -> None:
             f"X has {shape[axis]} features, but Whitener is expecting {width} features as input "
             f"(on axis {axis} of shape {tuple(shape)})"
         )
+
+
+def as_array(y: Tensor, x: Tensor) -> np.ndarray:
+    """The result for an input that was no tensor. The host has the values, so a NaN is an error."""
+    if not (y.sum().isfinite() or x.isfinite().all()):
+        raise ValueError("input holds NaN or infinity")
+    return y.numpy(force=True)
+
+
+def as_mask(mask: Any, batch: Any, device: torch.device) -> Any:
+    if hasattr(mask, "iloc") and hasattr(batch, "iloc") and not mask.index.equals(batch.index):
+        raise ValueError("mask has another index than the data frame; reindex it")
+    if np.ma.is_masked(mask):
+        raise ValueError("mask has masked values of its own; fill them")
+    is_array = hasattr(mask, "__array__") and not isinstance(mask, Tensor)
+    return torch.tensor(np.asarray(mask).copy(), device=device) if is_array else mask

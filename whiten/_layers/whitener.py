@@ -1,5 +1,5 @@
+import contextlib
 import copy
-import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,83 +9,86 @@ from torch import Tensor, fx, nn
 
 from .._core import checks, compat, direct
 from .._core.precision import working_dtype
-from .._solvers import spectrum
-from .._statistics.population import Population
+from .._fitting import containers, formats, spectrum
+from .._fitting.corpus import SINGLE, Corpus
+from .._fitting.estimator import NOT_FITTED, Transformer
+from .._fitting.reading import Reader
+from .._fitting.spectrum import Settings
 from .._statistics.ranks import group_name
-from . import reading, symbolic
+from . import symbolic
 
-_Settings = tuple[int, int, float]  # the method's number, n_components or 0, and eps
-_STATE = (
-    "count",  # (), int64
-    "resolution",  # (): the machine epsilon of the coarsest samples
-    "mean",  # (C,)
-    "moments",  # (C, C): the covariance with divisor m
-    # The solution is stored too: another LAPACK may choose other axes where eigenvalues are close.
-    "solved_for",  # (3,): its `_Settings`, or empty while there is none
-    "solved_matrix",
-    "solved_inverse",
-    "solved_eigenvalues",
-)
-_ARGUMENTS = ("method", "n_components", "eps", "channel_axis", "sync", "process_group")
+_DEFAULTS = Settings()._asdict() | {"channel_axis": 1}  # of the arguments that a state dict holds
+_BLOCK = 1 << 19  # elements that a CPU projects at a time, so that their centred copy stays in the cache
 
 
-class Whitener(nn.Module):
+class Whitener(Transformer, nn.Module):
     """Whitening that is fitted once to a data set, and then held still: for embeddings, or images.
 
-    Inputs are tensors or NumPy arrays of rank 2 to 5, in which every axis but `channel_axis` counts as
+    Inputs are tensors, arrays or data frames of rank 2 to 5, in which every axis but `channel_axis` counts as
     samples. The covariance has divisor m − 1. A direction whose variance is only rounding is dropped: the
-    output is zero along it. The state is float64 whatever the module is cast to.
+    output is zero along it. The state is float64 whatever the module is cast to. As in scikit-learn, the
+    arguments are checked when they are used.
 
     Args:
         num_features: the channel count C. If None, each `fit`, or the first batch or state dict, sets it.
         method: "zca" stays closest to the input, "pca" sorts the directions by variance, and "cholesky"
             makes each output channel depend only on the input channels up to it.
-        n_components: how many directions "pca" keeps; by default, all.
+        n_components: how many directions are kept, or between 0 and 1 the share of the variance that they
+            hold; by default, all. "zca" turns them back onto all C channels. "cholesky" takes no share.
         eps: added to the variance of each direction that is kept.
+        center: False keeps the mean, and whitens the second moment, with divisor m.
+        shrinkage: s from 0 to 1 whitens (1 − s) Σ + s mean(diag Σ) I. "auto" is 0 given five samples for each
+            direction, and otherwise enough that new samples come out with about the variance of fitted ones.
         channel_axis: the axis of the features; -1 for tokens.
         sync: whether `fit` and `partial_fit` take the data of all ranks of `process_group` (by default, the
             world). Each rank must then make each call.
         device: where the state is kept; by default, with the first batch.
     """
 
-    _version = 1  # of the state dict
+    _version = formats.VERSION
 
     count: Tensor
     resolution: Tensor
-    mean: Tensor
-    moments: Tensor
-    solved_for: Tensor
     solved_matrix: Tensor
     solved_inverse: Tensor
     solved_eigenvalues: Tensor
+    solved_shrinkage: Tensor
 
     def __init__(
         self,
         num_features: int | None = None,
         *,
         method: str = "zca",
-        n_components: int | None = None,
+        n_components: int | float | None = None,
         eps: float = 0.0,
+        center: bool = True,
+        shrinkage: float | str = "auto",
         channel_axis: int = 1,
         sync: bool = False,
         process_group: Any = None,
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__()
-        self._given_features = (
-            None if num_features is None else checks.integer("num_features", num_features, 1)
-        )
+        self._given_features, self.channel_axis, self._device = num_features, channel_axis, device
         self.method, self.n_components, self.eps = method, n_components, eps
-        self.channel_axis = checks.integer("channel_axis", channel_axis, -5, 4)
-        self.sync, self.process_group = checks.flag("sync", sync), process_group
-        self._settings(self._given_features)
-        self._solved_for: _Settings | None = None  # as the buffer, which only the device can read quickly
-        for name in _STATE:
+        self.center, self.shrinkage = center, shrinkage
+        self.sync, self.process_group = sync, process_group
+        self._labels = ()
+        self._solved_for: Settings | None = None
+        self._adopted: dict[str, Any] = {}  # the arguments that came from a state dict
+        for name in formats.BUFFERS:
             self.register_buffer(name, torch.empty(0, dtype=torch.float64, device="cpu"))
         self._store(count=torch.tensor(0, device="cpu"))
-        self._device = device
-        if device is not None:
-            self.to(device)
+        self._move(device)
+
+    def set_params(self, **params: Any) -> "Whitener":
+        """Changes arguments of the constructor, which are checked at their next use. The data is kept."""
+        super().set_params(**params)._move(params.get("device"))
+        return self
+
+    def _move(self, device: Any) -> None:
+        with contextlib.suppress(RuntimeError, TypeError):  # `fit` raises it
+            self.to(device=device)
 
     # Fitting
 
@@ -94,90 +97,82 @@ class Whitener(nn.Module):
 
         If it fails, the earlier fit stays. `y` is ignored; scikit-learn passes it.
         """
-        self._settings(self._given_features)
-        reader = self._read(reading.batches_of(x), None, self._given_features)
-        self._check_count(0 if reader.population is None else reader.population.count)
-        assert reader.population is not None
-        state = _as_state(reader.population, reader.resolution)
-        self._store(**state, **self._solution(reader.population, reader.resolution))
+        settings = self._checked(self._given_features)
+        reader = self._read(containers.batches_of(x), None, self._given_features, ())
+        settings.check_count(reader.corpus.count if reader.corpus else 0)
+        assert reader.corpus is not None
+        self._solve_for(reader.corpus)
+        self._keep(reader.corpus, reader.labels)
         return self
 
-    def partial_fit(self, x: Any, mask: Any = None) -> "Whitener":
+    def partial_fit(self, x: Any, y: Any = None, *, mask: Any = None) -> "Whitener":
         """Adds one batch to the data, or nothing if it fails. The matrix is worked out at its next use.
 
         Args:
             x: a tensor or an array.
+            y: ignored; scikit-learn passes it.
             mask: bool, with the shape of x less its channel axis. Positions where it is False do not count.
         """
-        reader = self._read([x], mask, self.num_features)
-        self._settings(reader.width)
-        if reader.population is None or not reader.population.count:
-            return self
-        population, resolution = reader.population, reader.resolution
-        if self.mean.numel():
-            population, resolution = self._population() + population, max(resolution, float(self.resolution))
-        self._store(**_as_state(population, resolution), solved_for=population.mean.new_empty(0))
+        if getattr(x, "ndim", 2) > 2 and getattr(y, "ndim", 0) == x.ndim - 1 and "bool" in str(y.dtype):
+            raise TypeError("y would be ignored, but looks like a mask; pass it as mask=, or leave it out")
+        self._checked(self.num_features)
+        reader = self._read([x], mask, self.num_features, self._labels)
+        self._checked(reader.width)
+        if reader.corpus and reader.corpus.count:
+            self._keep(self._corpus() + reader.corpus if self.mean.numel() else reader.corpus, reader.labels)
+            self._solved_for = None
         return self
 
     def fit_transform(self, x: Any, y: Any = None) -> Any:
         """`fit(x).transform(x)`, for one tensor or array."""
-        if not reading.is_array(x):
+        if not containers.is_batch(x):
             raise TypeError(f"fit_transform takes one tensor or array, got {type(x).__name__}")
         return self.fit(x).transform(x)
 
-    def _read(self, batches: Iterable[Any], mask: Any, width: int | None) -> reading.Reader:
-        placed = self.mean.numel() or self._device is not None or not self.mean.is_cpu
-        reader = reading.Reader(self.channel_axis, width, self.mean.device if placed else None)
-        if group_name(self.sync, self.process_group):
-            reader.read_on_all_ranks(batches, mask, self.process_group)
-        else:
-            reader.read(batches, mask)
+    def _read(
+        self, batches: Iterable[Any], mask: Any, width: int | None, labels: containers.Labels
+    ) -> Reader:
+        asked = None if self._device is None else torch.device(self._device)
+        placed = self.mean.numel() or not self.mean.is_cpu
+        reader = Reader(self.channel_axis, width, self.mean.device if placed else asked, labels)
+        reader.read(batches, mask, group_name(checks.flag("sync", self.sync), self.process_group))
         return reader
 
-    def _settings(self, width: int | None) -> _Settings:
-        """Checks the arguments that the solution depends on, which may have been assigned to."""
-        if self.method not in spectrum.METHODS:
-            raise ValueError(f'method must be "zca", "pca" or "cholesky", got {self.method!r}')
-        components = 0
-        if self.n_components is not None:
-            components = checks.integer("n_components", self.n_components, 1, width or math.inf)
-            if self.method != "pca":
-                raise ValueError(f'n_components needs method="pca": "{self.method}" keeps every channel')
-        return spectrum.METHODS.index(self.method), components, checks.not_negative("eps", self.eps)
+    def _settings(self) -> Settings:
+        return Settings(self.method, self.n_components, self.eps, self.center, self.shrinkage)
 
-    def _check_count(self, count: int) -> None:
-        if count < (least := (self.n_components or 1) + 1):
-            reason = f" for n_components={self.n_components}" if self.n_components else ""
-            raise ValueError(f"a Whitener needs at least {least} samples{reason}, but got {count}")
+    def _checked(self, width: int | None) -> Settings:
+        if self._given_features is not None:
+            checks.integer("num_features", self._given_features, 1)
+        return self._settings().checked(width)
 
-    def _population(self) -> Population:
+    def _corpus(self) -> Corpus:
         self._check_precision()
-        return Population(int(self.count), self.mean[None], self.moments[None])
+        return Corpus(int(self.count), *(getattr(self, name) for name in formats.CORPUS[1:]))
 
-    def _solution(self, population: Population, resolution: float) -> dict[str, Tensor]:
-        count, mean = population.count, population.mean[0]
-        settings = self._settings(len(mean))
-        self._check_count(count)
-        cov = population.cov[0] * (count / (count - 1))
-        rounding = spectrum.rounding_variance(count, mean, cov, resolution)
-        fitted = spectrum.solve(cov, rounding, self.method, self.n_components, settings[2])
-        parts = {f"solved_{name}": part for name, part in fitted._asdict().items()}
-        return parts | {"solved_for": mean.new_tensor(settings)}
+    def _keep(self, corpus: Corpus, labels: containers.Labels) -> None:
+        count = torch.tensor(corpus.count, device=corpus.mean.device)
+        self._store(count=count, **{name: getattr(corpus, name) for name in formats.CORPUS[1:]})
+        self._labels = labels
+
+    def _solve_for(self, corpus: Corpus) -> None:
+        settings = self._checked(len(corpus.mean))
+        settings.check_count(corpus.count)
+        self._store(**dict(zip(formats.SOLUTION, spectrum.solve(corpus, settings), strict=True)))
+        self._solved_for = settings
 
     def _solve(self) -> None:
         """Brings the solution up to date with the data and the arguments."""
-        if self._solved_for != self._settings(self.num_features):
-            self._solve_anew()
+        if self._solved_for != self._settings():
+            compat.break_graph("a Whitener solves at its first use after partial_fit; read its rank first")
+            (_solve_uncompiled if torch.compiler.is_compiling() else Whitener._solve_anew)(self)
         self._check_precision()
 
-    @torch.compiler.disable(
-        reason="a Whitener solves at its first use after partial_fit; read its rank first"
-    )
     def _solve_anew(self) -> None:
         if not self.mean.numel():
-            raise RuntimeError("this Whitener is not fitted; call fit or partial_fit, or load a state dict")
+            raise RuntimeError(NOT_FITTED)
         with compat.outside_function_transforms():
-            self._store(**self._solution(self._population(), float(self.resolution)))
+            self._solve_for(self._corpus())
 
     def _check_precision(self) -> None:
         if self.mean.dtype != torch.float64:
@@ -189,13 +184,8 @@ class Whitener(nn.Module):
     def _store(self, **tensors: Tensor) -> None:
         """New tensors take the old ones' place, so a graph or a state dict that holds those stays valid."""
         with torch.inference_mode(False):  # so that a fit in inference mode can be differentiated through
-            copies = {
-                name: t.detach().clone(memory_format=torch.contiguous_format) for name, t in tensors.items()
-            }
-        self._buffers.update(copies)
-        if "solved_for" in copies:
-            stored = copies["solved_for"].tolist()
-            self._solved_for = (int(stored[0]), int(stored[1]), stored[2]) if stored else None
+            for name, tensor in tensors.items():
+                self._buffers[name] = tensor.detach().clone(memory_format=torch.contiguous_format)
 
     # What was fitted
 
@@ -204,76 +194,111 @@ class Whitener(nn.Module):
         return self.mean.numel() or self._given_features
 
     @property
-    def eigenvalues(self) -> Tensor:
-        """The variances along the principal directions, (C,), descending. A dropped direction's is zero."""
-        self._solve()
-        return self.solved_eigenvalues
-
-    @property
     def matrix(self) -> Tensor:
-        """(k, C), which acts on a column: y = matrix (x − mean)."""
+        """(k, C), which acts on a column: y = matrix x + offset."""
         self._solve()
         return self.solved_matrix
 
     @property
+    def offset(self) -> Tensor:
+        """(k,): −matrix mean, or zeros without `center`."""
+        return -self.matrix @ self._origin()
+
+    @property
+    def inverse_matrix(self) -> Tensor:
+        """(C, k), which undoes `matrix` along the directions that are kept."""
+        self._solve()
+        return self.solved_inverse
+
+    @property
+    def eigenvalues(self) -> Tensor:
+        """The data's variances along its principal directions, (C,), descending. Mere rounding is zero."""
+        self._solve()
+        return self.solved_eigenvalues
+
+    @property
     def rank(self) -> int:
         """How many directions of the data hold more than rounding."""
-        kept = self.matrix.diagonal() if self.method == "cholesky" else self.eigenvalues
-        return int(kept.count_nonzero())
+        return int(self.eigenvalues.count_nonzero())
+
+    @property
+    def shrinkage_(self) -> float:
+        """The shrinkage that is used, which "auto" may have chosen."""
+        self._check_is_fitted()
+        self._solve()
+        return self.solved_shrinkage.item()
 
     def extra_repr(self) -> str:
-        shown = [str(self.num_features), *(f"{name}={getattr(self, name)!r}" for name in _ARGUMENTS[:-1])]
+        shown = [
+            str(self.num_features),
+            *(f"{name}={getattr(self, name)!r}" for name in (*_DEFAULTS, "sync")),
+        ]
         return ", ".join([*shown, f"count={int(self.count)}" if self.mean.numel() else "not fitted"])
 
     # Using it
 
     def forward(self, x: Any) -> Any:
-        """Whitens x. An array gives an array, and a tensor keeps its device and floating-point dtype.
+        """Whitens x, which may also be one sample of shape (C,). Anything but a tensor gives an array.
 
-        It keeps its memory format too, unless `n_components` changes its shape; then it is contiguous.
+        A tensor keeps its device and floating-point dtype. It keeps its memory format too, unless
+        `n_components` changes its shape; then it is contiguous.
         """
         if isinstance(x, fx.Proxy):
             return symbolic.record_call(self, Whitener.forward, x, None)
         return self._forward(x)
 
     def _forward(self, x: Any, mask: None = None) -> Any:
-        return self._map(x, self.matrix, self.mean, None)
+        self._check_is_fitted()
+        if not isinstance(x, Tensor) and self.channel_axis not in (0, -2):
+            containers.check_labels(containers.labels_of(x), self._labels)
+        return self._map(x, self.matrix, inverse=False)
 
     def transform(self, x: Any) -> Any:
-        """The same as calling the module."""
-        return self(x)
+        """Calls the module, on scikit-learn's terms: an array has two axes or more, and `set_output` holds."""
+        y = self(x)
+        if not isinstance(y, Tensor | fx.Proxy) and y.ndim == 1:
+            raise ValueError(
+                "Reshape your data to (1, C), or call the Whitener itself, which takes one sample"
+            )
+        return y if isinstance(y, fx.Proxy) else self._framed(y, x)
 
     def inverse_transform(self, y: Any) -> Any:
         """The input that gives `y`, less what it held along directions that were dropped or not kept."""
-        self._solve()
-        return self._map(y, self.solved_inverse, None, self.mean)
+        self._check_is_fitted()
+        if containers.are_names(labels := containers.labels_of(y)) and self.channel_axis not in (0, -2):
+            names = tuple(self.get_feature_names_out())
+            containers.check_labels(labels, names if set(names) == set(labels) else ())
+        return self._map(y, self.inverse_matrix, inverse=True)
 
-    def _map(self, given: Any, matrix: Tensor, before: Tensor | None, after: Tensor | None) -> Any:
-        """matrix (x − before) + after, along the channels."""
-        x = reading.as_tensor(given)
-        axis = checks.input_axis(x, self.channel_axis)
-        reading.check_width(x, axis, self.channel_axis, matrix.shape[1])
+    def _origin(self) -> Tensor:
+        return self.mean if self.center else torch.zeros_like(self.mean)
+
+    def _split_origin(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """A shift that `dtype` holds, and a bias that makes up for what it misses of a large mean."""
+        shift = self._origin().to(dtype)
+        return shift, self.matrix @ (shift - self._origin())
+
+    def _map(self, given: Any, matrix: Tensor, inverse: bool) -> Any:
+        x = containers.as_tensor(containers.unwrap(given))
+        single = x.dim() == 1
+        x = x[None] if single else x
+        axis = checks.input_axis(x, 1 if single else self.channel_axis)
+        containers.check_width(x.shape, axis, matrix.shape[1])
         dtype = torch.promote_types(x.dtype, torch.float32)
-        shift, bias = _split_mean(matrix, before, after, dtype)
-        shift, matrix, bias = (part.to(dtype).to(x.device) for part in (shift, matrix, bias))
+        ends = (matrix.new_zeros(matrix.shape[1]), self._origin()) if inverse else self._split_origin(dtype)
+        shift, bias, matrix = (part.to(dtype).to(x.device) for part in (*ends, matrix))
         if matrix.shape[0] == matrix.shape[1]:
             y = direct.apply(x, shift, matrix[None], axis, bias)
         else:
-            dtype, rows = working_dtype(x, dtype), x.movedim(axis, -1)
-            y = (
-                F.linear(rows.to(dtype) - shift, matrix.to(dtype), bias.to(dtype))
-                .to(x.dtype)
-                .movedim(-1, axis)
-            )
-            y = y.contiguous()
-        return y if isinstance(given, Tensor) else y.numpy()
+            y = _project(x.movedim(axis, -1), shift, matrix, bias).movedim(-1, axis).contiguous()
+        y = y[0] if single else y
+        return y if isinstance(given, Tensor) else containers.as_array(y, x)
 
     def _evaluation_map(self) -> tuple[Tensor, Tensor, Tensor]:
         """For `fold`: the mean (1, C), K (1, C, k) and bias (1, k) of (x − mean) K + bias."""
-        matrix = self.matrix
-        dtype = torch.float64 if self.resolution < torch.finfo(torch.float32).eps else torch.float32
-        shift, bias = _split_mean(matrix, self.mean, None, dtype)
-        return shift[None], matrix.T[None].to(dtype), bias[None]
+        dtype = torch.float64 if self.resolution.max() < SINGLE else torch.float32
+        shift, bias = self._split_origin(dtype)
+        return shift[None], self.matrix.T[None].to(dtype), bias[None]
 
     @property
     def _group_size(self) -> int:
@@ -286,15 +311,34 @@ class Whitener(nn.Module):
         memo[id(self)].__setstate__(copy.deepcopy(self.__getstate__(), memo))  # but for the process group
         return memo[id(self)]
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "solved_for" in state["_buffers"]:  # format 1
+            buffers, notes = formats.opened(state["_buffers"])
+            state = state | {
+                "_buffers": buffers,
+                "_solved_for": notes["solved_for"],
+                "_labels": (),
+                "_adopted": {},
+            }
+            state |= {"center": True, "shrinkage": notes["arguments"].get("shrinkage", "auto")}
+            state["_training"] = state.pop("training")
+        super().__setstate__(state)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Whitener":
         """Follows a move, but no cast. MPS has no float64, so the state stays behind."""
         device = fn(torch.empty(0, dtype=torch.float32, device=self.mean.device)).device
         if device.type != "mps":
-            self._buffers.update({name: getattr(self, name).to(device) for name in _STATE})
+            self._buffers.update({name: getattr(self, name).to(device) for name in formats.BUFFERS})
         return self
 
+    def get_extra_state(self) -> Tensor:
+        arguments = self._checked(None)._asdict() | {"channel_axis": int(self.channel_axis)}
+        return formats.encode(
+            {"arguments": arguments, "solved_for": self._solved_for, "labels": self._labels}
+        )
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        if self.count > (self.n_components or 1):
+        if self._solved_for != self._settings() and self.count >= self._checked(None).least_samples():
             self._solve()
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
@@ -303,69 +347,40 @@ class Whitener(nn.Module):
     ) -> None:
         """Takes all of the stored tensors with their shapes, or none."""
         _, missing, unexpected, errors = others
-        names = [key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)]
-        stored = {name: state_dict[prefix + name] for name in names if name in _STATE}
-        missing += [prefix + name for name in _STATE if name not in stored]
-        unexpected += [prefix + name for name in names if name not in stored]
+        stored = {
+            key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)
+        }
+        missing += [prefix + name for name in formats.names(stored) if name not in stored]
+        unexpected += [prefix + name for name in stored if name not in formats.names(stored)]
         if (version := metadata.get("version") or 1) > self._version:
             errors.append(f"{prefix}* was saved in format {version}; upgrade whiten to load it")
-        elif stored and (fault := _fault_in(stored, self._given_features)):
+        elif stored.keys().isdisjoint(formats.names(stored)):
+            return
+        elif fault := formats.fault_in(stored, self._given_features):
             errors.append(prefix + fault)
-        elif stored:
-            self._store(**{name: tensor.to(self.mean.device) for name, tensor in stored.items()})
+        else:
+            buffers, notes = formats.opened(stored)
+            self._store(**{name: tensor.to(self.mean.device) for name, tensor in buffers.items()})
+            self._solved_for = notes["solved_for"] and Settings(*notes["solved_for"])
+            self._labels = tuple(notes["labels"])
+            self._adopt(notes["arguments"])
 
-    # For scikit-learn, which need not be installed
-
-    def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """The arguments of the constructor."""
-        given = {"num_features": self._given_features, "device": self._device}
-        return given | {name: getattr(self, name) for name in _ARGUMENTS}
-
-    def set_params(self, **params: Any) -> "Whitener":
-        """Changes arguments of the constructor, all or none. The moments of the data so far are kept."""
-        checked = Whitener(**self.get_params() | params)
-        for name in ("_given_features", "_device", *_ARGUMENTS):
-            setattr(self, name, getattr(checked, name))
-        return self if params.get("device") is None else self.to(params["device"])
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return self.mean.numel() > 0
-
-    def __sklearn_tags__(self) -> Any:
-        from sklearn.utils import Tags, TargetTags, TransformerTags
-
-        return Tags(None, TargetTags(required=False), TransformerTags(["float64", "float32"]))
+    def _adopt(self, stored: dict[str, Any]) -> None:
+        """Stored arguments replace those that are at their defaults, or came from an earlier state dict."""
+        unset = _DEFAULTS | self._adopted
+        self._adopted = {name: stored[name] for name in stored if getattr(self, name) == unset[name]}
+        if "method" not in self._adopted and stored.get("method", self.method) != self.method:
+            self._adopted.pop("n_components", None)  # which means something else there
+        self.set_params(**self._adopted)
 
 
-def _as_state(population: Population, resolution: float) -> dict[str, Tensor]:
-    mean = population.mean[0]
-    count = torch.tensor(population.count, device=mean.device)
-    return {
-        "count": count,
-        "resolution": mean.new_tensor(resolution),
-        "mean": mean,
-        "moments": population.cov[0],
-    }
+_solve_uncompiled = compat.never_compiled(Whitener._solve_anew)  # whose first call imports the compiler
 
 
-def _split_mean(
-    matrix: Tensor, before: Tensor | None, after: Tensor | None, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    """A shift that `dtype` holds, and a bias that makes up for what it misses of a large mean."""
-    if before is None:
-        assert after is not None
-        return matrix.new_zeros(matrix.shape[1]), after
-    shift = before.to(dtype)
-    return shift, matrix @ (shift - before)
-
-
-def _fault_in(stored: dict[str, Tensor], width: int | None) -> str:
-    """Why these tensors are not the state of a Whitener of this width, if they are not."""
-    if absent := [name for name in _STATE if name not in stored]:
-        return f"{absent[0]} is missing, and a Whitener loads all of its state or none"
-    if cast := [name for name in _STATE[1:] if stored[name].dtype != torch.float64]:
-        return f"{cast[0]} is {stored[cast[0]].dtype}, but a Whitener's state must stay in float64"
-    found = stored["mean"].numel()
-    if found and width not in (None, found):
-        return f"mean was saved with {found} features, but num_features is {width}"
-    return ""
+def _project(rows: Tensor, shift: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
+    """matrix (x − shift) + bias along the last axis, onto another number of channels."""
+    if compat.is_plain_eager() and rows.is_cpu and rows.numel() > _BLOCK and len(rows) > 1:
+        blocks = rows.split(max(_BLOCK * len(rows) // rows.numel(), 1))
+        return torch.cat([_project(block, shift, matrix, bias) for block in blocks])
+    dtype = working_dtype(rows, matrix.dtype)
+    return F.linear(rows.to(dtype) - shift, matrix.to(dtype), bias.to(dtype)).to(rows.dtype)

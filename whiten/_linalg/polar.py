@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._core import checks, route
 from .._core.operands import Buffers, Hyperparameters
+from .._core.problem import Recipe, Source
 from .._solvers.newton_schulz import NewtonSchulz
 from .._solvers.schedule import SCALED
 from . import spectral
@@ -57,8 +58,8 @@ def _by_whitening(X: Tensor, rtol: float) -> Tensor:
     weight = -1 / (1 + m**0.5)
     Y = torch.cat([X, weight * X.sum(2, keepdim=True)], 2).view(1, groups * size, m)
     for solver in _passes(rtol, size):
-        request = route.Request(solver, False, groups, 1, True)
-        Y = route.whiten(request, Y, None, None, Buffers(), Hyperparameters(1e-20 / m, 0.0))
+        recipe = Recipe(solver, Source.BATCH, groups, 1)
+        Y = route.whiten(recipe, Y, None, None, Buffers(), Hyperparameters(1e-20 / m, 0.0))
     Y = Y.view(groups, size, m)
     return torch.add(Y[..., :-1], Y[..., -1:], alpha=weight) * m**-0.5
 

@@ -1,0 +1,140 @@
+"""Adding up batches of data, on one rank or on all, in float32 for as long as that is accurate."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core import checks, compat, masks, memory
+from .._statistics import ranks
+from . import containers
+from .corpus import NEGLIGIBLE, SINGLE, Corpus, summing_error
+
+# Elements of one piece: float32 sums stay short, and a file or an integer array is converted bit by bit.
+_PIECE = 1 << 23
+MATRICES = 6  # of float64 (C, C), alive at once in a merge or a solve
+
+
+@dataclasses.dataclass
+class Reader:
+    """The first batch sets whichever of `width`, `device` and `labels` is not given."""
+
+    channel_axis: int
+    width: int | None
+    device: torch.device | None
+    labels: containers.Labels = ()
+    corpus: Corpus | None = None
+    _accurate_until: Tensor | float = 0.0  # the channels' sums of squares up to which float32 is known to do
+    _nullity: int = 0  # how many directions the data is known not to span
+    _next_try: int = 0  # the sample count from which float32 is tried again
+
+    def read(self, batches: Iterable[Any], mask: Any, group: str) -> None:
+        """With the name of a process group, this is a collective."""
+        with ranks.failing_together("fitting", group):
+            for number, batch in enumerate(batches):
+                for x, axis, resolution in self._pieces(batch, mask):
+                    self._add(x, axis, resolution, number)
+        if group:
+            widths, labels = zip(*ranks.gather_objects((self.width, self.labels), group), strict=True)
+            if len(known := set(widths) - {None}) > 1:
+                raise ValueError(f"the ranks' inputs have different numbers of channels: {widths}")
+            for each in labels:
+                self._label(each)
+            if known:
+                own = self._so_far(known.pop(), torch.device("cpu"))
+                self.corpus = own.over_ranks(compat.process_group(group))
+
+    def _so_far(self, width: int, device: torch.device) -> Corpus:
+        if self.corpus is None:
+            self.width, self.corpus = width, Corpus.empty(width, self.device or device)
+        return self.corpus
+
+    def _label(self, labels: containers.Labels) -> None:
+        containers.check_labels(labels, self.labels)
+        self.labels = self.labels or labels
+
+    def _pieces(self, batch: Any, mask: Any) -> Iterator[tuple[Tensor, int, list[float]]]:
+        """Runs of the samples that count, each with its channel axis and its resolutions."""
+        whole = containers.unwrap(batch)
+        like = whole if isinstance(whole, Tensor) else torch.empty(()).expand(whole.shape)
+        like = like if like.is_floating_point() else torch.empty((), device=like.device).expand(like.shape)
+        axis = checks.input_axis(like, self.channel_axis)
+        self._label(containers.labels_of(batch) if axis else ())
+        containers.check_width(like.shape, axis, self.width)
+        if not like.shape[axis]:
+            raise ValueError(
+                f"got 0 feature(s) (shape={tuple(like.shape)}) while a minimum of 1 is required."
+            )
+        self._so_far(like.shape[axis], like.device)
+        if mask is not None:
+            mask = containers.as_mask(mask, batch, like.device)
+            masks.check(mask, like, axis)
+        outer = 1 if axis == 0 else 0  # the first axis of samples, and the mask's first
+        step = max(_PIECE * like.shape[outer] // max(like.numel(), 1), 1)
+        for start in range(0, like.shape[outer], step):
+            run = slice(start, start + step)
+            x = containers.as_tensor(whole[:, run] if outer else whole[run]).detach()
+            resolutions = containers.resolutions(batch if axis else None, x.dtype)
+            x, own_axis = (x, axis) if mask is None else (x.movedim(axis, -1)[mask[run]], 1)
+            if x.numel():
+                yield x, own_axis, resolutions
+
+    def _add(self, x: Tensor, axis: int, resolutions: list[float], number: int) -> None:
+        before = self._so_far(width := x.shape[axis], x.device)
+        count = before.count + x.numel() // width
+        memory.check_fits(MATRICES * 8 * width * min(width, count), before.mean.device, width)
+        resolution = before.mean.new_tensor(resolutions).expand(width)
+        if x.dtype != torch.float64 and count >= max(2 * width, self._next_try):
+            piece = Corpus.of(x, axis, resolution, torch.float32)
+            total = before + piece
+            if _is_in_range(piece, x, axis) and self._is_resolved(total, x.movedim(axis, -1)):
+                self.corpus = total
+                return
+            self._next_try = 4 * count
+        piece = Corpus.of(x, axis, resolution, None if count < width else torch.float64)
+        if not piece.rounding.isfinite().all():  # which has the mean and the variances in it
+            raise ValueError(f"batch {number} holds NaN, infinity, or values whose squares overflow")
+        self.corpus = before + piece
+
+    def _is_resolved(self, corpus: Corpus, rows: Tensor) -> bool:
+        """Whether every direction that the data spans has a variance far above the error of float32 sums.
+
+        An outlier, or channels that nearly repeat each other, can hide real directions in that error. More
+        samples only add to every direction's sum of squares, so a yes holds until a channel's has doubled.
+        """
+        variances = corpus.variances
+        if (corpus.count * variances <= self._accurate_until).all():
+            return True
+        scale = torch.where(variances > NEGLIGIBLE * variances.max(), variances.rsqrt(), 0)
+        correlation = (corpus.moments * scale).mul_(scale[:, None]).float()
+        correlation.fill_diagonal_(1 - 100 * summing_error(len(scale), SINGLE))
+        if torch.linalg.cholesky_ex(correlation).info:
+            faint = int((torch.linalg.eigvalsh(correlation) <= 0).sum())
+            if faint > self._nullity and rows.numel() >= 4 * len(scale) ** 2:
+                # Twice, since an outlier makes the other samples look like rounding.
+                halves = (rows.flatten(0, -2)[start::2] for start in (0, 1))
+                self._nullity = min(_nullity(half, corpus.resolution) for half in halves)
+            if faint > self._nullity:
+                return False
+        self._accurate_until = 2 * corpus.count * variances
+        return True
+
+
+def _nullity(rows: Tensor, resolution: Tensor) -> int:
+    """How many exact relations, such as a LayerNorm's, hold between the channels that are not constant."""
+    some = Corpus.of(rows[:: len(rows) // (2 * len(resolution))], 1, resolution, torch.float64)
+    noise = some.noise(center=True)
+    live = some.variances > noise
+    scale = noise[live].rsqrt()
+    return int((torch.linalg.eigvalsh(some.moments[live][:, live] * scale * scale[:, None]) <= 1).sum())
+
+
+def _is_in_range(piece: Corpus, x: Tensor, axis: int) -> bool:
+    """Whether no square that matters has overflowed or underflowed in float32."""
+    variances = piece.variances
+    faint = x.index_select(axis, (variances < 1e-30).nonzero().squeeze(1).to(x.device))
+    faint = faint.movedim(axis, 0).flatten(1)
+    spreads = (faint.amax(1) - faint.amin(1)).to(variances.device).double()
+    return bool(piece.rounding.isfinite().all() and (spreads.square() <= NEGLIGIBLE * variances.max()).all())

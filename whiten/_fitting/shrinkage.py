@@ -1,0 +1,45 @@
+"""How far to shrink the covariance of few samples, so that new samples come out like the fitted ones.
+
+Whitening magnifies the directions that the fitted samples span least. New samples are not small there.
+"""
+
+import bisect
+
+import numpy as np
+
+_EXCESS = 1.25  # the variance that new samples may have, as a multiple of that of the fitted ones
+_PLENTY = 5  # samples for each direction, which give that excess without shrinkage
+
+
+def automatic(values: np.ndarray, width: int, freedom: int, kept: int) -> float:
+    """The least s for which (1 − s) Σ + s mean(λ) I keeps to the excess, and 0 if samples are plenty.
+
+    Args:
+        values: the eigenvalues of Σ that are not zero, descending.
+        width: the order of Σ.
+        freedom: the number of samples, less one if they were centred.
+        kept: how many directions the output has.
+    """
+    if _PLENTY * min(kept, len(values)) <= freedom:
+        return 0.0
+    unseen = _unseen_variances(values, freedom, kept) if kept < len(values) else None
+
+    def is_enough(ridge: float) -> bool:
+        fitted = (values[:kept] / (values[:kept] + ridge)).sum()
+        if unseen is None:  # new samples have a total variance of fitted/(1 − fitted/freedom), for any Σ
+            return bool(_PLENTY * fitted <= freedom)
+        return bool((unseen / (values[:kept] + ridge)).sum() <= _EXCESS * fitted)
+
+    if is_enough(0.0):
+        return 0.0
+    # The ridge alone bounds the gain of a direction that no sample spans.
+    least = values[-1] if len(values) < width else 1e-6 * values[-1]
+    ridges = np.geomspace(least, _PLENTY * values[0], 1 << 14)
+    ridge = ridges[bisect.bisect_left(ridges, True, hi=len(ridges) - 1, key=is_enough)]  # type: ignore[call-overload]
+    return float(ridge / (ridge + values.sum() / width))
+
+
+def _unseen_variances(values: np.ndarray, freedom: int, kept: int) -> np.ndarray:
+    """Of new samples along the first principal directions: Ledoit and Péché's formula, smoothed."""
+    poles = values[:kept, None] * (1 + 1j * freedom**-0.5)
+    return values[:kept] / abs(1 - (values / (values - poles)).sum(1) / freedom) ** 2
