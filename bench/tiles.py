@@ -9,23 +9,26 @@ has, or misses the accuracy bound against the float64 reference. The CUDA backwa
 No source file is changed.
 """
 
-import ast
 import copy
 import dataclasses
 import functools
 import inspect
+import itertools
+import multiprocessing
 import os
+import re
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
-from harness import cases, cli, compiling, internals, kernel_path, timing, variants
+from harness import cases, cli, internals, offline, timing, variants
 from harness.cases import Case
 from harness.internals import TILE, TILES, Tile, backward_tile, forward_tile
-from harness.kernel_path import Call
 from harness.offline import Usage
 from harness.rows import Figure, Row
 from harness.timing import Setting
@@ -33,12 +36,40 @@ from torch import Tensor, nn
 
 MAX_SHARED_BYTES = 99 * 1024  # One table serves all cards, and sm_86 and sm_89 have the least.
 FLOAT32_ERROR = 1e-5
+CHECKED_BUFFERS = ("running_mean", "running_cov", "running_var", "whitening")
 LEAST_GAIN = 0.01  # Less may be noise, and is no reason to leave a tile that the tests have run.
+
+
+class Card(NamedTuple):
+    multiprocessors: int = 132  # an H100's
+    capability: int = 90
 
 
 class Workload(NamedTuple):
     layer: str
     case: Case
+    card: Card
+
+    def launches(self, entry: str, tile: Tile) -> tuple[list[Any], internals.Dtypes]:
+        with forward_tile(entry, tile):
+            layer = variants.module(self.layer, self.case, len(self.case.shape))
+            return internals.forward_launches(layer, self.case.empty(), *self.card)
+
+    def users(self, entry: str) -> dict[int, str]:
+        """The launches that use an entry, by their place, with their kernels' names."""
+        launches, _ = self.launches(entry, TILES[entry]._replace(stages=-1))
+        return {
+            i: each.kernel.fn.__name__ for i, each in enumerate(launches) if each.options["num_stages"] < 0
+        }
+
+    def usage(self, entry: str, tile: Tile) -> list[Usage | str]:
+        """What those launches use with this tile, or why they do not compile. The others get compiled too."""
+        launches, dtypes = self.launches(entry, tile)
+        try:
+            kernels = [offline.compile_launch(each, dtypes, self.card.capability) for each in launches]
+        except Exception as error:  # Each of Triton's stages has an error of its own.
+            return [f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"]
+        return [offline.usage(kernels[place]) for place in self.users(entry)]
 
     def __str__(self) -> str:
         return f"{self.layer} {self.case.name}"
@@ -128,7 +159,7 @@ class Bench:
     """One workload on the device, with its float64 results."""
 
     def __init__(self, workload: Workload, device: torch.device) -> None:
-        layer, case = workload
+        layer, case, _ = workload
         self._device = device
         self._x, self._gradient = case.tensors(device)
         self._module = variants.module(layer, case, self._x.ndim).to(device)
@@ -146,7 +177,8 @@ class Bench:
         module.momentum = 1.0  # type: ignore[assignment]  # so that the buffers show the float32 statistics
         x = x.detach().requires_grad_()
         y = module(x)
-        return {"y": y.detach(), "dx": torch.autograd.grad(y, x, gradient)[0], **dict(module.named_buffers())}
+        buffers = {name: getattr(module, name) for name in CHECKED_BUFFERS if hasattr(module, name)}
+        return {"y": y.detach(), "dx": torch.autograd.grad(y, x, gradient)[0], **buffers}
 
     def inaccuracy(self) -> str:
         """Which result misses its bound, or nothing. Half precision may cost twice its own rounding."""
@@ -182,51 +214,33 @@ class Sweep:
     def __init__(
         self,
         workloads: Sequence[Workload],
-        compiler: compiling.TritonCompiler,
-        multiprocessors: int,
+        in_parallel: Callable[..., Iterable[list[Usage | str]]],
         bench: Callable[[Workload], Bench],
     ) -> None:
-        self._workloads, self._compiler, self._multiprocessors = workloads, compiler, multiprocessors
+        self._workloads, self._map = workloads, in_parallel
         self._bench = functools.cache(bench)
         self._tried: set[tuple[str, Tile]] = set()
         self.best = dict(TILES)
         self.unfinished: list[str] = []
 
-    def _calls(self, entry: str, tile: Tile, workload: Workload) -> list[Call]:
-        with forward_tile(entry, tile):
-            return kernel_path.trace_of(*workload, self._multiprocessors).forward
-
-    def users(self, entry: str) -> dict[Workload, list[int]]:
-        """The workloads that use an entry, and which of their launches do.
-
-        Where two layers would run the same kernels on one case, the first stands for both.
-        """
-        marked, found = TILES[entry]._replace(stages=-1), {}
-        for workload in reversed(self._workloads):
-            calls = self._calls(entry, marked, workload)
-            if used := {
-                i: call.kernel for i, call in enumerate(calls) if call.launch.options["num_stages"] < 0
-            }:
-                found[(workload.case, *used.values())] = workload, list(used)
-        return dict(reversed(found.values()))
-
-    def compile_all(self) -> None:
-        """The plans as they stand, or each candidate's workers would compile what they share."""
-        self._compiler.usage(
-            [kernel_path.trace_of(*w, self._multiprocessors).forward for w in self._workloads]
-        )
+    def users(self, entry: str) -> list[Workload]:
+        """Where two layers would run the same kernels on one case, the first stands for both."""
+        found: dict[tuple[Any, ...], Workload] = {}
+        for workload in self._workloads:
+            if kernels := workload.users(entry):
+                found.setdefault((workload.case, *kernels.values()), workload)
+        return list(found.values())
 
     def screen(self, entry: str, others: Sequence[Tile]) -> list[Trial]:
-        """Compiles the best tile so far, which comes first, and its rivals."""
+        """Compiles the best tile so far, and only then its rivals, which share its other kernels."""
         best, users = self.best[entry], self.users(entry)
-        candidates = [best, *others]
-        self._tried |= {(entry, tile) for tile in candidates}
-        plans = {(tile, user): self._calls(entry, tile, user) for tile in candidates for user in users}
-        reports = dict(zip(plans, self._compiler.usage(list(plans.values())), strict=True))
-        usages = {
-            tile: [reports[tile, user][index] for user, indices in users.items() for index in indices]
-            for tile in candidates
-        }
+
+        def start(tile: Tile) -> Iterator[Usage | str]:
+            self._tried.add((entry, tile))
+            return itertools.chain.from_iterable(self._map(methodcaller("usage", entry, tile), users))
+
+        usages = {best: list(start(best))}
+        usages |= {tile: list(found) for tile, found in {tile: start(tile) for tile in others}.items()}
         # Should the tile in use spill, those that spill no more than it stay in the race.
         allowed_spill = most(usages[best]).spilled_bytes
         return [Trial(tile, most(found), unfit(found, allowed_spill)) for tile, found in usages.items()]
@@ -257,7 +271,6 @@ class Sweep:
         """Each entry has its turn before any has a second. No round starts after `seconds`."""
         deadline = time.monotonic() + seconds
         self.unfinished = list(entries)
-        self.compile_all()
         while self.unfinished and time.monotonic() < deadline:
             entry = self.unfinished.pop(0)
             before = self.best[entry]
@@ -273,15 +286,15 @@ class Sweep:
         return [t for t in dict.fromkeys(candidates) if (entry, t) not in self._tried and is_safe(t)]
 
     def backward_tiles(self) -> Iterator[Row]:
+        """Only wide groups have a tiled backward. Tile 0 is the one that csrc/cuda/plan.cu chooses."""
+        titles = {32: "Tile 32", 64: "Tile 64", 0: "As chosen"}
+        settings: dict[Any, Setting] = {
+            title: functools.partial(backward_tile, t) for t, title in titles.items()
+        }
         for workload in self._workloads:
-            trace = kernel_path.trace_of(*workload, self._multiprocessors)
-            if chosen := kernel_path.backward_tile(internals.extension(), trace):
-                settings: dict[Any, Setting] = {
-                    tile: functools.partial(backward_tile, tile) for tile in kernel_path.BACKWARD_TILES
-                }
-                outcomes = self._bench(workload).race(settings, "both")
-                figures = {f"Tile {tile}": Figure(outcome, "s") for tile, outcome in outcomes.items()}
-                figures["csrc/cuda/plan.cu takes"] = Figure(chosen, "count")
+            if workload.case.features > TILE * workload.case.groups:
+                times = self._bench(workload).race(settings, "both")
+                figures = {title: Figure(time, "s") for title, time in times.items()}
                 yield Row("backward_tiles", {"Forward plus backward": str(workload)}, figures)
 
 
@@ -292,16 +305,10 @@ def spelled(tile: Tile) -> str:
 
 def source(table: dict[str, Tile]) -> str:
     """The statement that defines `TILES`, comments and all, with these tiles in it."""
-    module = inspect.getsource(internals.tiles)
-    statement, literal = next(
-        (ast.get_source_segment(module, node) or "", node.value)
-        for node in ast.parse(module).body
-        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Dict)
+    statement = "TILES = " + inspect.getsource(internals.tiles).partition("\nTILES = ")[2]
+    return re.sub(
+        r'"(\w+)": Tile\(.*\)', lambda found: f'"{found[1]}": {spelled(table[found[1]])}', statement
     )
-    for entry, value in zip(TILES, literal.values, strict=True):
-        old = f'"{entry}": {ast.get_source_segment(module, value)}'
-        statement = statement.replace(old, f'"{entry}": {spelled(table[entry])}')
-    return statement
 
 
 def tune(sweep: Sweep, entries: Sequence[str], seconds: float, add: Callable[[list[Row]], None]) -> None:
@@ -310,12 +317,7 @@ def tune(sweep: Sweep, entries: Sequence[str], seconds: float, add: Callable[[li
     for index, (entry, trials) in enumerate(sweep.rounds(entries, seconds), 1):
         add([trial.row(f"{entry}, round {index}") for trial in trials])
         last_rounds[entry] = trials
-    add(
-        [
-            Row("best_tiles", {"Entry": entry}, {"Tile": Figure(spelled(sweep.best[entry]))})
-            for entry in entries
-        ]
-    )
+    add([Row("best_tiles", {"Entry": e}, {"Tile": Figure(spelled(sweep.best[e]))}) for e in entries])
     print("", source(sweep.best), sep="\n", flush=True)
     if sweep.unfinished:
         print(f"\nTime ran out before these were settled: {' '.join(sweep.unfinished)}")
@@ -338,26 +340,22 @@ def main(argv: Sequence[str]) -> None:
         selected = list(map(Case.parse, cases.select(args.cases, ["64x8"] if args.quick else cases.GPU)))
     except ValueError as error:
         sys.exit(f"error: {error}")
-    if not args.compile_only:
-        if not on_gpu:
-            sys.exit("error: timing needs a CUDA device; --compile-only lists the candidates without one")
-        if internals.is_portable(device):
-            sys.exit(f"error: the kernels cannot run, and the path is {internals.describe(device)}")
+    if not args.compile_only and (not on_gpu or internals.is_portable(device)):
+        sys.exit(f"error: timing needs a GPU's kernels, not {internals.describe(device)}; try --compile-only")
 
-    capability, multiprocessors = kernel_path.H100_CAPABILITY, kernel_path.H100_MULTIPROCESSORS
+    card = Card()
     if on_gpu:
-        card = torch.cuda.get_device_properties(device)
-        capability, multiprocessors = 10 * card.major + card.minor, card.multi_processor_count
-    run = cli.Run("tiles", argv, args, f"compiled for sm_{capability}")
-    workloads = [Workload(layer, case) for case in selected for layer in variants.on_kernels(case)]
-    with compiling.TritonCompiler(capability, args.jobs) as compiler:
-        sweep = Sweep(workloads, compiler, multiprocessors, lambda workload: Bench(workload, device))
+        found = torch.cuda.get_device_properties(device)
+        card = Card(found.multi_processor_count, 10 * found.major + found.minor)
+    run = cli.Run("tiles", argv, args, f"compiled for sm_{card.capability}")
+    workloads = [Workload(layer, case, card) for case in selected for layer in variants.on_kernels(case)]
+    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as compilers:
+        sweep = Sweep(workloads, compilers.map, lambda workload: Bench(workload, device))
         entries = [entry for entry in args.entries if sweep.users(entry)]
         if unused := [entry for entry in args.entries if entry not in entries]:
             print(f"None of these cases uses: {' '.join(unused)}")
         if not args.compile_only:
             return tune(sweep, entries, args.seconds, run.add)
-        sweep.compile_all()
         for entry in entries:
             run.add(trial.row(entry) for trial in sweep.screen(entry, neighbours(entry, TILES[entry])))
 

@@ -73,7 +73,7 @@ def _draw_panel(panel: Axes, cases: Mapping[str, Mapping[str, Figure]]) -> None:
                 text, place = f"{tables.number(ends[1] / ends[0])}×", (max(ends), y)
                 panel.annotate(text, place, (9, 0), textcoords="offset points", va="center", color=colour)
     panel.set_xscale("log")
-    panel.margins(x=0.08)
+    panel.margins(x=0.11)
     panel.xaxis.set_major_formatter(EngFormatter("s"))
     panel.tick_params(axis="x", which="minor", labelbottom=False)
     panel.grid(axis="x", color="#d8d8d8")

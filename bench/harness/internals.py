@@ -1,9 +1,9 @@
 """The one door to whiten's private modules: no other file of bench/ imports one."""
 
 import contextlib
-import importlib
+import dataclasses
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
@@ -11,29 +11,27 @@ from unittest import mock
 import torch
 
 from whiten._backends import blas, cpu, describe
-from whiten._backends.cuda import backward, gpu, tiles
-from whiten._backends.cuda.gpu import extension
-from whiten._backends.cuda.launch import Launch, Operand, Series
+from whiten._backends.cuda import backward, tiles
 from whiten._backends.cuda.tiles import TILES, Tile
-from whiten._core import plan
+from whiten._core import autograd, plan
 from whiten._core.operands import Hyperparameters
 from whiten._core.problem import TILE, Problem
-from whiten._core.stages import Call, Stages, Step
+from whiten._core.stages import Call, Stages, Step, forward_stages
 from whiten._published import PublishedIterNorm, PublishedSWBN
 
-__all__ = ["TILE", "TILES", "Hyperparameters", "Launch", "Operand", "PublishedIterNorm", "PublishedSWBN"]
-__all__ += ["Tile", "describe", "extension", "tiles"]
+__all__ = ["TILE", "TILES", "PublishedIterNorm", "PublishedSWBN", "Tile", "describe", "tiles"]
 
 STAGE_PREFIX = "whiten: "
+
+Dtypes = dict[str, torch.dtype | None]  # of a launch's tensors that are not float32; None if one is absent
 
 
 @contextlib.contextmanager
 def _planned_under(*patches: AbstractContextManager[Any]) -> Iterator[None]:
-    """Plans from before are not used inside, and those from inside are not used after."""
+    """Plans and failures from before do not count inside, and those from inside do not count after."""
+    forgotten = mock.patch.dict(plan.plans, clear=True), mock.patch.dict(plan.failures, clear=True)
     with contextlib.ExitStack() as stack:
-        stack.callback(plan.plans.clear)
-        plan.plans.clear()
-        for patch in patches:
+        for patch in (*forgotten, *patches):
             stack.enter_context(patch)
         yield
 
@@ -74,34 +72,36 @@ def _stage_by_stage(prepare: Callable[..., Step]) -> Callable[..., Step]:
 
 
 def forward_tile(entry: str, tile: Tile) -> AbstractContextManager[None]:
-    return _planned_under(mock.patch.dict(TILES, {entry: tile}))
+    """The sweep checks each tile itself. The probe would compile more kernels for each, one at a time."""
+    unprobed = mock.patch("whiten._backends.cuda.trust.verify_kernels", return_value=None)
+    return _planned_under(mock.patch.dict(TILES, {entry: tile}), unprobed)
 
 
 def backward_tile(tile: int) -> AbstractContextManager[None]:
     return _planned_under(mock.patch.object(backward, "FORCED_TILE", tile))
 
 
-@contextlib.contextmanager
-def pretended_gpu(native: Any, kernel_for: Callable[[Launch], Any], multiprocessors: int) -> Iterator[None]:
-    """CPU tensors take a GPU's route, with stand-ins for `whiten._C` and for each Triton kernel."""
-    schedule, trust = (importlib.import_module(f"whiten._backends.cuda.{m}") for m in ("schedule", "trust"))
+def forward_launches(
+    layer: torch.nn.Module, x: torch.Tensor, multiprocessors: int, capability: int
+) -> tuple[list[Any], Dtypes]:
+    """What `layer(x)` would launch on such a GPU. `x` is on the CPU, and is not read."""
+    from whiten._backends.cuda.schedule import BUFFERS, Schedule  # and with them Triton
 
-    def series(launches: Sequence[Launch], bindings: dict[str, tuple[int, int]]) -> Series:
-        return Series([each._replace(kernel=kernel_for(each)) for each in launches], bindings)
+    with mock.patch.object(autograd, "apply", return_value=x) as apply:
+        layer(x)
+    planned, geometry, *_ = apply.call_args.args[-1]
+    problem = dataclasses.replace(planned.problem, padded=planned.problem.size > TILE)
+    schedule = Schedule(problem, multiprocessors, overlap=capability >= 90)
+    launches = schedule.series(forward_stages(problem.recipe)).launches
+    dtypes: Dtypes = {"x": x.dtype, "y": x.dtype, "batches": torch.int64, "alpha_on_device": None}
+    dtypes |= {name: None for name, present in zip(BUFFERS, problem.buffers, strict=True) if not present}
+    return [launch.given(schedule.named_sizes(geometry)) for launch in launches], dtypes
 
-    with _planned_under(
-        mock.patch.multiple(
-            gpu,
-            serves=lambda device: True,
-            obstacle=lambda device: "",
-            index=lambda device: -1,  # which `torch.cuda.device` takes for no device at all
-            extension=lambda: native,
-            multiprocessors=lambda device: multiprocessors,
-            can_overlap=lambda device: True,
-            current_stream=lambda device: 0,
-        ),
-        mock.patch.object(schedule, "Series", series),
-        mock.patch.object(trust, "objection", lambda problem: None),  # It would compare results.
-        mock.patch.dict(os.environ, WHITEN_BACKEND="kernels"),
-    ):
-        yield
+
+def stand_ins(launch: Any, dtypes: Dtypes) -> list[Any]:
+    """Arguments that the JIT treats like the real ones, for a launch that has been given its sizes."""
+    from whiten._backends.cuda.launch import Operand
+
+    known = dtypes | dict.fromkeys(Hyperparameters._fields, 0.5)
+    arguments = launch.arguments.values()
+    return [known.get(each.name, torch.float32) if isinstance(each, Operand) else each for each in arguments]

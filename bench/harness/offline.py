@@ -1,16 +1,16 @@
 """Compiles a plan's kernels for a GPU that need not be present, and reports what they would use."""
 
+import functools
 import re
 import subprocess
 import tempfile
 from typing import Any, NamedTuple
 from unittest import mock
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from .internals import Hyperparameters, Launch, Operand
+from .internals import Dtypes, stand_ins
 
 
 class Usage(NamedTuple):
@@ -35,22 +35,13 @@ class _Driver:
         return GPUTarget("cuda", self._capability, 32)
 
 
-def compile_launch(launch: Launch, dtypes: dict[str, torch.dtype | None], capability: int) -> Any:
-    """The kernel exactly as the JIT would specialise it, for a launch that has been `given` its sizes.
-
-    Tensors that `dtypes` does not name are float32.
-    """
-
-    def stand_in(argument: Any) -> Any:
-        if not isinstance(argument, Operand):
-            return argument
-        return 0.5 if argument.name in Hyperparameters._fields else dtypes.get(argument.name, torch.float32)
-
+def compile_launch(launch: Any, dtypes: Dtypes, capability: int) -> Any:
+    """The kernel exactly as the JIT would specialise it. It stays in Triton's cache on disk."""
     with mock.patch("triton.runtime.jit.driver", mock.Mock(active=_Driver(capability))):
-        arguments = map(stand_in, launch.arguments.values())
-        return launch.kernel.warmup(*arguments, grid=launch.grid, **launch.options)
+        return launch.kernel.warmup(*stand_ins(launch, dtypes), grid=launch.grid, **launch.options)
 
 
+@functools.cache
 def usage(kernel: Any) -> Usage:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])

@@ -17,31 +17,19 @@ import whiten
 pytest.importorskip("triton")
 
 sweep = load("tiles")
-Case, planner, Usage = sweep.Case, sweep.kernel_path, sweep.Usage
-
-
-@pytest.fixture
-def extension():
-    return pytest.importorskip("whiten._C")
+Case, Usage = sweep.Case, sweep.Usage
 
 
 def workload(name, layer="iternorm"):
-    return sweep.Workload(layer, Case.parse(name))
+    return sweep.Workload(layer, Case.parse(name), sweep.Card())
 
 
-class Compiler:
-    """Reports whatever `judge` says of each launch."""
-
-    def __init__(self, judge):
-        self.usage = lambda plans: [[judge(call.launch) for call in calls] for calls in plans]
-
-
-def test_a_trace_has_the_dtypes_and_sizes_that_the_compiler_needs():
-    trace = planner.trace_of("iternorm", Case.parse("256x64x32x32,bfloat16"))
-    dtypes = {name: dtype for call in trace.forward for name, dtype in call.dtypes.items()}
-    assert [dtypes[name] for name in ("x", "y", "weight")] == [torch.bfloat16, torch.bfloat16, torch.float32]
-    assert {call.launch.arguments.get("inner") for call in trace.forward} == {None, 1024}
-    assert all(isinstance(length, int) for call in trace.forward for length in call.launch.grid)
+def test_the_launches_have_the_dtypes_and_sizes_that_the_compiler_needs():
+    launches, dtypes = workload("256x64x32x32,bfloat16,relu").launches("whole", sweep.TILES["whole"])
+    last = dict(zip(launches[-1].arguments, sweep.internals.stand_ins(launches[-1], dtypes), strict=True))
+    assert [last[name] for name in ("x", "y", "bias")] == [torch.bfloat16, torch.bfloat16, torch.float32]
+    assert (last["inner"], last["ACTIVATION"]) == (1024, "relu")
+    assert all(isinstance(length, int) for launch in launches for length in launch.grid)
 
 
 def test_the_sweep_prints_a_table_that_can_be_pasted():
@@ -52,10 +40,7 @@ def test_the_sweep_prints_a_table_that_can_be_pasted():
 
 
 def test_every_entry_is_used_by_a_default_case_and_has_candidates():
-    cases = map(Case.parse, sweep.cases.GPU_FEATURES + sweep.cases.GPU_ACTIVATIONS)
-    search = sweep.Sweep(
-        [sweep.Workload("iternorm", case) for case in cases], None, 132, lambda workload: None
-    )
+    search = sweep.Sweep(list(map(workload, sweep.cases.GPU)), map, print)
     for entry, tile in sweep.TILES.items():
         assert search.users(entry), entry
         assert {other.precision for other in sweep.neighbours(entry, tile)} >= {"ieee", tile.precision}
@@ -64,11 +49,11 @@ def test_every_entry_is_used_by_a_default_case_and_has_candidates():
 
 def test_layers_that_share_a_kernel_are_timed_once():
     both = [workload("8x4x8"), workload("8x4x8", "swbn")]
-    search = sweep.Sweep(both, None, 132, lambda workload: None)
+    search = sweep.Sweep(both, map, print)
     assert (list(search.users("apply")), list(search.users("whole"))) == (both[:1], both)
 
 
-def simulated_sweep(outcome, judge=lambda launch: Usage(100, 0, 1000)):
+def simulated_sweep(outcome, judge=lambda tile: Usage(100, 0, 1000)):
     """A sweep of `apply` on a machine where `outcome(tile)` is a tile's time, or its error."""
 
     def race(settings, direction):
@@ -78,9 +63,10 @@ def simulated_sweep(outcome, judge=lambda launch: Usage(100, 0, 1000)):
                 found[key] = outcome(sweep.TILES["apply"])
         return found
 
-    search = sweep.Sweep([workload("8x4x8")], Compiler(judge), 132, lambda _: SimpleNamespace(race=race))
-    search.backward_tiles = tuple
-    return search
+    def compile_each(call, workloads):
+        return [[call(SimpleNamespace(usage=lambda entry, tile: judge(tile)))] for _ in workloads]
+
+    return sweep.Sweep([workload("8x4x8")], compile_each, lambda _: SimpleNamespace(race=race))
 
 
 def test_the_search_combines_gains_and_rejects_what_is_fast_but_unfit(capsys):
@@ -92,8 +78,8 @@ def test_the_search_combines_gains_and_rejects_what_is_fast_but_unfit(capsys):
         gains = [tile.stages == 2, tile.programs == 6, 5 * (tile.warps < 4), 5 * (tile.stages == 5)]
         return 0.9 ** sum(gains) * (0.995 if tile.depth == 16 else 1)
 
-    def judge(launch):
-        warps, stages = launch.options["num_warps"], launch.options["num_stages"]
+    def judge(tile):
+        warps, stages = tile.warps, tile.stages
         return "RuntimeError: no" if warps == 1 else Usage(255, 8 * (warps == 2), 2**17 * (stages == 5))
 
     search = simulated_sweep(outcome, judge)
@@ -118,35 +104,33 @@ def test_a_race_times_an_accurate_kernel_and_rejects_a_wrong_one(name, kernel_pa
     if kernel_path.device == "cpu":
         monkeypatch.setattr(sweep.timing, "GraphReplay", lambda work: lambda: None)
     bench = sweep.Bench(workload(name), torch.device(kernel_path.device))
+    nudged = bench._x.clone()
+    nudged[0, 0, 0] += 2**-5  # which rounding hides in a bfloat16 output, but not in the statistics
     settings = {
         "right": lambda: sweep.forward_tile("apply", sweep.TILES["apply"]._replace(block=32)),
-        "wrong": lambda: mock.patch.object(bench._module, "eps", 1e-3),
+        "wrong": lambda: mock.patch.object(bench, "_x", nudged),
     }
     outcomes = bench.race(settings, "forward")
     assert outcomes["right"] > 0
     assert "has an error of" in outcomes["wrong"]
 
 
-def test_the_backwards_tile_is_raced_only_where_it_has_one(extension):
-    planned = []
-
+def test_the_backwards_tile_is_raced_only_where_it_has_one():
     def race(settings, direction):
-        for setting in settings.values():
+        found = {}
+        for title, setting in settings.items():
             with setting():
-                planned.append(planner.trace_of(*workload("256x512")).backward["tile"])
-        return dict.fromkeys(settings, 1e-3)
+                found[title] = 1.0 + sweep.internals.backward.FORCED_TILE
+        return found
 
-    search = sweep.Sweep(
-        [workload("64x8"), workload("256x512")], None, 132, lambda _: SimpleNamespace(race=race)
-    )
+    search = sweep.Sweep([workload("64x8"), workload("256x512")], map, lambda _: SimpleNamespace(race=race))
     assert tables.Table.of(list(search.backward_tiles())).lines == [
-        ["iternorm 256x512", "1.00 ms", "1.00 ms", "32"]
+        ["iternorm 256x512", "33.0 s", "65.0 s", "1.00 s"]
     ]
-    assert planned == [32, 64]
 
 
 def test_without_a_gpu_the_sweep_offers_a_listing():
-    with pytest.raises(SystemExit, match="needs a CUDA device; --compile-only"):
+    with pytest.raises(SystemExit, match="try --compile-only"):
         sweep.main(["--device", "cpu"])
 
 
