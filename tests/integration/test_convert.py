@@ -79,7 +79,7 @@ def test_settings_and_modes_carry_over(layer):
     first, last = model[1], model[3][2]
     assert (first.eps, first.momentum, first.training) == (1e-2, 0.3, False)
     assert not any(p.requires_grad for p in first.parameters())
-    assert {tensor.dtype for tensor in model.state_dict().values()} == {torch.float64}
+    assert {tensor.dtype for tensor in model.state_dict().values()} == {torch.float64, torch.long}
     assert last.training and not last.affine and not last.sync
 
 

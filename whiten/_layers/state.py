@@ -26,6 +26,7 @@ class State(LazyModuleMixin, compat.NormBase):
     _running_names: tuple[str, ...]  # the buffers that `track_running_stats=False` does without
     _other_names: tuple[str, ...] = ()
     _working_bytes = 0  # for each entry of the (G, c, c) matrices that a batch needs, however small it is
+    _takes_stored_groups = False  # set by `convert` where it chose the groups, and the user did not
 
     num_features: int | None
     num_groups: int
@@ -286,6 +287,8 @@ class State(LazyModuleMixin, compat.NormBase):
                 return f"{name} was saved before its layer's first batch, and holds no values"
         if (width := self.num_features or checkpoints.stored_width(sized)) is None:
             return None
+        if self._takes_stored_groups:
+            self._take_groups(sized)
         groups = count_groups(width, self.num_groups, self.num_channels, warn=False)
         if (fault := checkpoints.other_groups(sized, width, groups)) is not None:
             return fault
@@ -293,3 +296,10 @@ class State(LazyModuleMixin, compat.NormBase):
             self._materialise(width)
         self._widen_buffers()
         return None
+
+    def _take_groups(self, stored: dict[str, Tensor]) -> None:
+        """Splits the features as the stored matrices do."""
+        for groups, size, columns in (tensor.shape for tensor in stored.values() if tensor.dim() == 3):
+            if size == columns != self._group_size and groups * size == self.num_features:
+                self.num_groups, self.num_channels = groups, size
+                self._materialise(groups * size)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -13,11 +14,15 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from .._core.compat import BatchNorm, hook_state
 from .._layers.base import Whitening
+from .._layers.decorrelation import Decorrelation
+from .._statistics import inherited
 from .surgery import check_model, defined_by, describe, has_hooks
 
 _TORCH_NORMS = ("torch.nn.modules.batchnorm._BatchNorm", "torch.nn.modules.batchnorm.SyncBatchNorm")
 # These compute act(drop(batch_norm(x))). They are known by name, so that timm need not be installed.
 _TIMM_NORMS = ("timm.layers.norm_act.BatchNormAct2d", "timm.layers.norm_act.SyncBatchNormAct")
+_DEFAULT_MOMENTUM = 0.1  # BatchNorm's
+_GROUP_SIZE = 16  # costs about what BatchNorm does, and a batch of 32 vectors has the samples for it
 
 
 def convert(
@@ -92,9 +97,14 @@ def _factory_kwargs(norm: BatchNorm, model: nn.Module) -> dict[str, Any]:
 
 def _replacement(norm: BatchNorm, layer: type[Whitening], overrides: dict[str, Any]) -> nn.Module:
     _check_convertible(norm)
-    whitening = layer(norm.num_features, **_settings(norm, overrides)).train(norm.training)
+    whitening = layer(norm.num_features, **_settings(norm, layer, overrides)).train(norm.training)
+    whitening._takes_stored_groups = not _names_groups(overrides)
     with torch.no_grad():
         _take_state(whitening, norm)
+    if "track_running_stats" not in overrides:
+        whitening.track_running_stats &= norm.track_running_stats
+    if isinstance(whitening, Decorrelation) and whitening.running_mean is not None and _is_trained(norm):
+        whitening._keep_correlations()
 
     replacement: nn.Module = whitening
     if defined_by(norm, "forward") in _TIMM_NORMS:
@@ -121,11 +131,37 @@ def _check_convertible(norm: BatchNorm) -> None:
         )
 
 
-def _settings(norm: BatchNorm, overrides: dict[str, Any]) -> dict[str, Any]:
+def _is_trained(norm: BatchNorm) -> bool:
+    """Judged by the statistics, since many checkpoints lack the count."""
+    if norm.running_mean is None or norm.running_var is None or norm.running_mean.is_meta:
+        return False
+    dry_run = _batches(norm) == 1 and (norm.bias is None or not norm.bias.any())  # as to size lazy layers
+    return not dry_run and bool(norm.running_mean.any() or (norm.running_var != 1).any())
+
+
+def _batches(norm: BatchNorm) -> int:
+    count = norm.num_batches_tracked
+    return 0 if count is None or count.is_meta else int(count)
+
+
+def _names_groups(overrides: dict[str, Any]) -> bool:
+    return "num_groups" in overrides or overrides.get("num_channels") is not None
+
+
+def _group_size(width: int) -> int:
+    """The divisor of `width` that is nearest to the usual size, by their ratio."""
+    divisors = (size for size in range(1, width + 1) if width % size == 0)
+    return min(divisors, key=lambda size: abs(math.log(size / _GROUP_SIZE)))
+
+
+def _settings(norm: BatchNorm, layer: type[Whitening], overrides: dict[str, Any]) -> dict[str, Any]:
     # BatchNorm evaluates with its buffers whenever it has them; the flag only says whether they advance.
     tracked = norm.running_mean is not None
     settings: dict[str, Any] = {"eps": norm.eps, "affine": norm.affine, "track_running_stats": tracked}
-    settings["momentum"] = 0.0 if tracked and not norm.track_running_stats else norm.momentum
+    automatic = norm.momentum == _DEFAULT_MOMENTUM and issubclass(layer, Decorrelation)
+    settings["momentum"] = "auto" if automatic else norm.momentum
+    if not _names_groups(overrides):
+        settings["num_groups"] = norm.num_features // _group_size(norm.num_features)
     if norm.affine and norm.bias is None:
         settings["bias"] = False
     if isinstance(norm, nn.SyncBatchNorm) and overrides.get("sync", True):
@@ -135,8 +171,10 @@ def _settings(norm: BatchNorm, overrides: dict[str, Any]) -> dict[str, Any]:
 
 def _take_state(whitening: Whitening, norm: BatchNorm) -> None:
     if whitening.track_running_stats and norm.running_mean is not None and norm.running_var is not None:
-        whitening._set_statistics(norm.running_mean, norm.running_var, 0)
-        whitening.get_buffer("num_batches_tracked").copy_(norm.num_batches_tracked)
+        batches = _batches(norm)
+        if _is_trained(norm) and not (norm.momentum is None and batches):  # a cumulative average goes on
+            batches = max(batches, inherited.BATCHES)
+        whitening._set_statistics(norm.running_mean, norm.running_var, batches)
     if whitening.weight is not None and norm.weight is not None:
         whitening.weight = _inherit(whitening.weight, norm.weight)
         if whitening.bias is None:
