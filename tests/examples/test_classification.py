@@ -108,7 +108,8 @@ def pretrained_flags(tmp_path_factory):
     file = tmp_path_factory.mktemp("hub") / "weights.pt"
     torch.manual_seed(5)
     source = timm.create_model("test_resnet")
-    source(torch.randn(16, 3, 32, 32))
+    for batch in torch.randn(3, 8, 3, 32, 32):
+        source(batch)
     torch.save(source.state_dict(), file)
 
     @timm.models.register_model

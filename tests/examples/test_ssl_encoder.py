@@ -88,10 +88,14 @@ def test_recalibrated_statistics_are_those_of_the_whole_training_set(images, tmp
     assert call("embed.py", *arguments, "--out", tmp_path / "features.npz") == 0
     with np.load(tmp_path / "features.npz") as stored:
         features = torch.from_numpy(stored["features"])
-    encoder = load_encoder(tmp_path / "encoder.pt")
-    for module in encoder.modules():
-        if type(module).__module__.startswith("whiten."):
-            module.train()
-        if isinstance(module, whiten.SWBN):
-            module.alpha = 0.0
-    assert (features - encoder.on_files(sorted(images.glob("train/*/*")))).norm() < 1e-3 * features.norm()
+    encoder, inputs = load_encoder(tmp_path / "encoder.pt"), []
+    backbone, last = encoder.network.backbone, encoder.network.whitening
+    with backbone.register_forward_pre_hook(lambda _, x: inputs.extend(x)):
+        running = encoder.on_files(sorted(images.glob("train/*/*")))
+    if "--norm" in layer:
+        whiten.recalibrate(backbone, inputs)
+    pooled = backbone(*inputs).detach()
+    if layer == "iternorm-published":
+        last = whiten.IterNorm(affine=False, num_features=128).eval()
+    expected = pooled if layer.startswith("none") else whiten.recalibrate(last, [pooled])(pooled)
+    assert (features - expected).norm() < 1e-3 * features.norm() < 0.1 * (features - running).norm()

@@ -68,7 +68,8 @@ RUNS = {
         "zca": f"--norm zca --norm-group-size 4 {CLASSIFICATION}",
     },
     "few_shot": {
-        "protonet": f"--method protonet --norm swbn {FEW_SHOT}",
+        # Not protonet: parts of its last bias have no gradient, and Adam turns their rounding into steps.
+        "matching": f"--method matching --norm swbn {FEW_SHOT}",
         "can": f"--method can --backbone conv4 --episodes-per-step 1 --norm iternorm {FEW_SHOT}",
     },
 }

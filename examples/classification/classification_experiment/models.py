@@ -17,10 +17,11 @@ VGG_STAGES = {11: (1, 1, 2, 2, 2), 13: (2, 2, 2, 2, 2), 16: (2, 2, 3, 3, 3), 19:
 RESNET_WIDTHS = (16, 32, 64)
 
 
-def build(settings: Settings, classes: int, image_size: int) -> nn.Module:
+def build(settings: Settings, classes: int, image_size: int, *, download: bool = True) -> nn.Module:
+    """Without `download`, a model for fine-tuning has random weights too, for a state dict to replace."""
     name, pretrained = settings.model, RECIPES[settings.recipe].pretrained
     if not name.startswith("cifar-"):
-        model = networks.timm_model(name, classes, image_size, pretrained=pretrained)
+        model = networks.timm_model(name, classes, image_size, pretrained=pretrained and download)
     elif pretrained:
         raise UserError(f"{name} has no pretrained weights: give --model a timm model, such as resnet18")
     elif (match := re.fullmatch(r"cifar-vgg(\d+)", name)) and int(match[1]) in VGG_STAGES:
@@ -39,7 +40,8 @@ def build(settings: Settings, classes: int, image_size: int) -> nn.Module:
 def load_model(path: Path | str, *, statistics: str = "running") -> trained.Trained:
     """The classifier in a model.pt, from uint8 images or image files to the scores of its `classes`."""
     content, settings = trained.read_model(Path(path), Settings)
-    model = build(replace(settings, devices=1), len(content["classes"]), content["preprocessing"]["crop"])
+    classes, crop = len(content["classes"]), content["preprocessing"]["crop"]
+    model = build(replace(settings, devices=1), classes, crop, download=False)
     return trained.Trained(model, content, "model", statistics)
 
 

@@ -103,9 +103,8 @@ class Evaluator:
         if self.settings.whiten != "none":
             source = encoder.whitening
             if self.settings.whiten == "iternorm-published":  # ours is the same function, and has its buffers
-                source = last_layer(replace(self.settings, whiten="iternorm"), encoder.width).to(
-                    pooled.device
-                )
+                source = last_layer(replace(self.settings, whiten="iternorm"), encoder.width)
+                source.to(pooled.device)
             state = networks.recalibrated(source, self._split(pooled)).state_dict()
             encoder.whitening.load_state_dict({name: state[name] for name in encoder.whitening.state_dict()})
         return encoder
