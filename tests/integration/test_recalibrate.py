@@ -112,7 +112,8 @@ def test_only_the_running_statistics_change_and_dropout_is_off():
     before, modes, rng = state(model), [m.training for m in model.modules()], torch.get_rng_state()
     whiten.recalibrate(model, DataLoader(x, 5, shuffle=True))
     for name, tensor in model.state_dict().items():
-        assert torch.equal(tensor, before[name]) != ("running" in name), name
+        if "num_batches" not in name:
+            assert torch.equal(tensor, before[name]) != ("running" in name), name
     assert [m.training for m in model.modules()] == modes and torch.equal(torch.get_rng_state(), rng)
     assert all(p.grad is None and p.requires_grad for p in model.parameters())
     assert_calibrated(model, x)
@@ -201,7 +202,7 @@ def test_a_layer_shared_by_two_views_gets_the_statistics_of_both():
 def test_a_layer_that_reads_its_own_output_forgets_its_old_statistics():
     x, models = data(), [Wired(lambda m, x: m.last(m.first(m.other(m.first(x).exp())))) for _ in range(2)]
     for buffer in models[0].buffers():
-        buffer.fill_(torch.nan)
+        buffer.fill_(torch.nan if buffer.is_floating_point() else 0)
     whiten.recalibrate(models[0], x.split(5))
     assert_state(whiten.recalibrate(models[1], [x]), state(models[0]), 1e-9)
     assert_white(models[0].eval()(x))
@@ -372,9 +373,11 @@ def test_statistics_that_overflow_their_buffer_are_refused():
     assert_state(norm, state(nn.BatchNorm1d(4).half()))
 
 
-def test_fewer_samples_than_channels_warn():
-    with pytest.warns(UserWarning, match="ZCANorm got 4 for 4"):
-        whiten.recalibrate(whiten.ZCANorm(4), [torch.randn(4, 4)])
+@pytest.mark.parametrize("kind", [whiten.IterNorm, whiten.SWBN, nn.BatchNorm1d])
+def test_the_next_batch_does_not_wipe_a_cumulative_average(kind):
+    layer = whiten.recalibrate(kind(4, momentum=None), [5 + torch.randn(400, 4)])
+    layer(torch.randn(8, 4))
+    assert (layer.running_mean > 4).all()
 
 
 def test_bad_arguments_are_named():

@@ -116,3 +116,11 @@ def test_large_batches_keep_up_with_moving_features():
         moved = x @ torch.linalg.matrix_exp(0.02 * step * (torch.ones(8, 8).triu() - torch.ones(8, 8).tril()))
         y = layer(moved)
     assert oracle.error(layer.eval()(moved), y) < 0.15
+
+
+@pytest.mark.parametrize("cast", ["float", "bfloat16"])
+def test_exact_zca_evaluates_directions_that_a_float32_covariance_would_lose(cast):
+    rotation = torch.linalg.qr(torch.randn(16, 16)).Q
+    x = torch.randn(2000, 16) * torch.logspace(3, -2, 16) @ rotation
+    layer = getattr(whiten.ZCANorm(16, affine=False), cast)()
+    assert oracle.error(layer(x), layer.eval()(x)) < 1e-2

@@ -256,7 +256,11 @@ def test_a_compiled_evaluation_follows_later_training(backend):
 def test_a_captured_evaluation_solves_without_asking_the_device(kind):
     model = eager(used(kind))
     right = expected(model)
-    with mock.patch.object(activity, "is_capturing", return_value=True), mock.patch("torch.equal", None), mock.patch("torch.linalg.eigh", None):
+    with (
+        mock.patch.object(activity, "is_capturing", return_value=True),
+        mock.patch("torch.equal", None),
+        mock.patch("torch.linalg.eigh", None),
+    ):
         model(FRESH[:0])
     assert oracle.error(attribute(model), right) < 2e-3
 

@@ -91,11 +91,11 @@ class Layer:
         return {"y": y, "dx": dx, "dweight": np.stack(dgamma), "dbias": np.stack(dbeta), **self.buffers()}
 
     def evaluation_matrix(self, g):
-        """With the least ridge that gives training's power, and unseen samples at most 1.4 times it."""
+        """With the least ridge that gives training's power, or less if the covariance rests on few samples."""
         if not self.samples[g]:
             return self.matrix[g].T
         cov, p = self.cov[g], self.power[g]
-        target = min(1.001 * p, 1.4 * p / (1 + 1.4 * p / max(self.samples[g] - 1, 1)))
+        target = 1.001 * min(p, np.sqrt(self.samples[g] * p) / 2)
         lam = np.linalg.eigvalsh(cov).clip(0)
         low, high = 1e-30, 1e4 * (lam.sum() + self.eps)
         for _ in range(60):

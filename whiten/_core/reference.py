@@ -6,6 +6,7 @@ from torch import Tensor
 
 from .._solvers.base import Solver
 from .._statistics import ranks
+from . import compat
 from .operands import Buffers, Hyperparameters
 from .precision import working_dtype
 from .problem import Recipe, Source
@@ -45,6 +46,8 @@ def whiten(
         Y = F.relu(Y) if recipe.activation == "relu" else F.silu(Y)
     y = Y.transpose(0, 1).reshape(channels_last.shape).movedim(-1, recipe.axis)
     # In the dtype and memory format of x, and not a view, so that an in-place operation may follow.
+    if compat.in_function_transform():  # vmap may have batched the buffers, and not x
+        return torch.zeros_like(x) + y.to(x.dtype), updated
     return torch.empty_like(x).copy_(y), updated
 
 

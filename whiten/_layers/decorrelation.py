@@ -126,11 +126,15 @@ class Decorrelation(Whitening):
         if matrix is None or "running_cov" in stored or matrix.shape != shape:
             return added
         dtype = torch.promote_types(matrix.dtype, torch.float32)
+        wide = torch.promote_types(dtype, self._least_dtype("running_cov", matrix.device))
         cov = torch.eye(shape[1], dtype=dtype, device=matrix.device).repeat(shape[0], 1, 1)
         power, samples = cov.new_full(shape[:1], shape[1]), 0
         if not matrix.is_meta and not torch.equal(matrix.to(dtype), cov):
-            cov, power = (t.to(cov) for t in inherited.covariance(matrix, self._solver(), self.eps))
+            cov, power = (
+                t.to(matrix.device, wide) for t in inherited.covariance(matrix, self._solver(), self.eps)
+            )
             samples = inherited.SAMPLES_PER_CHANNEL * shape[1]
+        cov, power = cov.to(wide), power.to(dtype)
         values = cov, power, torch.full_like(power, samples), running.checksum(cov, power)
         return added | dict(zip(_SINCE_FORMAT_3, values, strict=True))
 

@@ -53,6 +53,10 @@ class State(LazyModuleMixin, compat.NormBase):
     def _buffer_shapes(self, groups: int, size: int) -> dict[str, tuple[int, ...]]:
         raise NotImplementedError
 
+    def _least_dtype(self, name: str, device: torch.device) -> torch.dtype:
+        """The precision that a buffer keeps, whatever the layer is cast to."""
+        return torch.float32
+
     @property
     def _group_size(self) -> int:
         assert self.num_features is not None
@@ -86,7 +90,8 @@ class State(LazyModuleMixin, compat.NormBase):
                 self.register_parameter(name, nn.Parameter(torch.empty(0, device=device, dtype=dtype)))
         # Unlike uninitialised buffers, empty ones can be copied.
         for name in (*self._running_names, *self._other_names):
-            kind = torch.long if name in _INTEGERS else torch.promote_types(dtype, torch.float32)
+            least = self._least_dtype(name, torch.empty(0, device=device).device)
+            kind = torch.long if name in _INTEGERS else torch.promote_types(dtype, least)
             empty = torch.empty(0, device=device, dtype=kind)
             self.register_buffer(name, empty if tracked or name in self._other_names else None)
 
@@ -206,8 +211,10 @@ class State(LazyModuleMixin, compat.NormBase):
         before = dict(self._buffers)
         super()._apply(fn, recurse)
         for name, buffer in self._buffers.items():
-            if buffer is not None and buffer.dtype in HALF_DTYPES and (original := before[name]) is not None:
-                self._buffers[name] = original.to(buffer.device, torch.float32)
+            if buffer is None or (original := before[name]) is None or buffer.dtype == original.dtype:
+                continue
+            if buffer.dtype.itemsize < (least := self._least_dtype(name, buffer.device)).itemsize:
+                self._buffers[name] = original.to(buffer.device, least)
         self._start_watching()
         return self
 
@@ -217,7 +224,9 @@ class State(LazyModuleMixin, compat.NormBase):
             # Under a transform the buffers are the caller's, lent for one call.
             if buffer is not None and buffer.dtype in HALF_DTYPES and not compat.in_function_transform():
                 with torch.inference_mode(False):
-                    self._buffers[name] = self._originals.widened(name, buffer)
+                    self._buffers[name] = self._originals.widened(
+                        name, buffer, self._least_dtype(name, buffer.device)
+                    )
                 self._originals.note(self._buffers)
 
     # Checkpoints

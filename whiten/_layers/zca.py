@@ -1,6 +1,8 @@
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._solvers.base import Solver
 from .._solvers.eigh import Eigh
@@ -62,3 +64,13 @@ class ZCANorm(Decorrelation):
     @property
     def _working_bytes(self) -> int:  # type: ignore[override]
         return 0 if self._solver().has_sample_side else 8
+
+    def _least_dtype(self, name: str, device: torch.device) -> torch.dtype:
+        """A float32 covariance would hold only rounding along the smallest directions that eigh whitens."""
+        return self._solver().dtype if name == "running_cov" and device.type != "mps" else torch.float32
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        cov = self._buffers["running_cov"]
+        if cov is not None and fn(cov.new_empty(0, dtype=torch.float32)).is_mps:  # which has no float64
+            self._buffers["running_cov"] = cov.float()
+        return super()._apply(fn, recurse)

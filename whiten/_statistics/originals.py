@@ -26,10 +26,10 @@ class Originals:
             elif buffer.dtype not in HALF_DTYPES:
                 self.tensors[name] = buffer.detach()
 
-    def widened(self, name: str, buffer: Tensor) -> Tensor:
-        """`buffer` in float32: the original, if that is what it was rounded from."""
+    def widened(self, name: str, buffer: Tensor, dtype: torch.dtype) -> Tensor:
+        """`buffer` in `dtype`: the original, if that is what it was rounded from."""
         original = self.tensors.get(name)
         if original is None or original.is_meta or original.shape != buffer.shape:
-            return buffer.float()
-        original = original.to(buffer.device, torch.float32)
-        return torch.where((original.to(buffer.dtype) == buffer).all(), original, buffer.float())
+            return buffer.to(dtype)
+        original = original.to(buffer.device, dtype)
+        return torch.where((original.to(buffer.dtype) == buffer).all(), original, buffer.to(dtype))

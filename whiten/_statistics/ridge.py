@@ -13,7 +13,6 @@ from .._solvers.base import Solver
 
 _RIDGES = 1e-12, 1e4  # the range that is searched, in traces of the covariance
 _ROUNDING = 1.001  # by which two powers may differ and count as equal
-_MOST_UNSEEN = 1.4  # times training's power, for samples that the covariance has not seen
 _MATCHED = 1.2  # how far above training's a population's power may be, for training to count as well sampled
 
 
@@ -70,9 +69,12 @@ def _spectrum(cov: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _target(power: Tensor, samples: Tensor) -> Tensor:
-    """A matrix that gives N + 1 centred samples of its own a power d gives unseen ones about d/(1 − d/N)."""
-    unseen = _MOST_UNSEEN * power
-    return torch.minimum(_ROUNDING * power, unseen / (1 + unseen / (samples - 1).clamp_min(1)))
+    """Less than training's power p, where the covariance rests on fewer than 4p samples.
+
+    A matrix that gives its own N samples a power d gives unseen ones about d/(1 − d/N). With d = √(Np)/2 that
+    is p at N = p, and rises to 4p/3 at N = 4p.
+    """
+    return _ROUNDING * torch.minimum(power, (samples * power).sqrt() / 2)
 
 
 def _least_ridge(
