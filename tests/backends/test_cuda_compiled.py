@@ -41,11 +41,13 @@ def test_no_spills_no_atomics_and_wide_accesses_on_sm_90(nvcc, tmp_path):
     emulated = cuda_on_cpu.compiled_kernels(cuda_on_cpu.load()).values()
     assert len(kernels) == len(emulated) + 1  # the tests know every kernel; the one more is the empty probe
 
-    streaming = {name: code for name, code in kernels.items() if re.search(r"\d(moments|apply)_kernel", name)}
-    assert len(streaming) == 12  # two steps, three dtypes, two orientations
+    streaming = {
+        name: code for name, code in kernels.items() if re.search(r"\d(gate|moments|apply)_kernel", name)
+    }
+    assert len(streaming) == 18  # three steps, three dtypes, two orientations
     for name, code in streaming.items():
-        assert "ld.global.nc.v4" in code and "mma.sync" in code, name
+        assert "ld.global.cg.v4" in code and "mma.sync" in code, name
     for name, code in kernels.items():
         first_access = re.search(r"griddepcontrol\.wait|(ld|st)\.global|cp\.async", code)
         assert first_access is None or first_access[0] == "griddepcontrol.wait", name
-        assert not re.search(r"\b(atom|red)\.|\bld\.global(\.nc)?\.[ub]8\b", code), name
+        assert not re.search(r"\b(atom|red)\.|\bld\.global(\.cg)?\.[ub]8\b", code), name

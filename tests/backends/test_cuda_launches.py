@@ -1,6 +1,5 @@
 """The CUDA backward's host code against the emulated runtime: launches, devices, streams and errors."""
 
-import dataclasses
 import mmap
 from unittest import mock
 
@@ -10,18 +9,20 @@ import oracle
 import pytest
 import torch
 from cuda_on_cpu import layers, scenarios
+from kernels_on_cpu import fresh_plans
 from other_solvers import Float32Eigh
-from planning import H100_MULTIPROCESSORS, device_number, on_device, problem_of
+from planning import H100_MULTIPROCESSORS, call_on, device_number, on_device
 
 from whiten import IterNorm
 from whiten._backends import blas, cuda
 from whiten._backends.cuda import backward
-from whiten._core import plan, sync
+from whiten._core import plan
 from whiten._core.layout import Layout
 from whiten._core.operands import Buffers, Hyperparameters
 from whiten._core.problem import Source
 from whiten._solvers.newton_schulz import NewtonSchulz
 from whiten._solvers.swbn import StandardiseAndLearn
+from whiten._statistics import ranks
 
 pytestmark = cuda_on_cpu.needs_source
 
@@ -43,15 +44,20 @@ def runtime(extension):
 
 
 def launches_on_h100(extension, shape, dtype=torch.float32, needs=ALL, **choices):
-    problem = problem_of(torch.empty(shape, dtype=dtype, device="meta"), **choices)
+    problem, geometry = call_on(torch.empty(shape, dtype=dtype, device="meta"), **choices)
     with layers.cuda_backward(extension, multiprocessors=H100_MULTIPROCESSORS):
-        return extension.rehearse(**backward.specification(problem, needs, problem.layout.dense_strides))
+        return extension.rehearse(**backward.specification(problem, geometry, needs, geometry.strides))
 
 
-def saved_state(problem, x, weight):
+def saved_state(x, weight, **choices):
+    problem, geometry = call_on(x, **choices)
     matrix = torch.eye(problem.size).repeat(problem.groups, 1, 1) if problem.recipe.solver is SWBN else None
-    portable = plan.Plan(problem, (blas,))
-    return portable.forward(x, weight, None, Buffers(None, matrix), Hyperparameters(0.1, 0.1, 0.01))[1]
+    buffers, hyper = Buffers(None, matrix), Hyperparameters(0.1, 0.1, 0.01)
+    return plan.Plan(problem, (blas,)).forward(geometry, x, weight, None, buffers, hyper).state
+
+
+def gradients(problem, geometry, *arguments):
+    return plan.Plan(problem, (cuda, blas), falls_back=False).backward(geometry, *arguments)
 
 
 def small_step():
@@ -66,10 +72,24 @@ def test_launches_of_a_wide_layer(extension, shape, count):
     assert len(launches_on_h100(extension, shape)) == count
 
 
+@pytest.mark.parametrize("shape", [(256, 512), (4096, 512)])
+def test_the_activation_of_a_wide_layer_is_one_more(extension, shape):
+    assert (
+        len(launches_on_h100(extension, shape, activation="silu"))
+        == len(launches_on_h100(extension, shape)) + 1
+    )
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("groups", [1, 4, 64])
 @pytest.mark.parametrize(
-    "solver", [{"solver": NewtonSchulz(20)}, {"solver": SWBN}, {"solver": SWBN, "affine": "dense"}]
+    "solver",
+    [
+        {"solver": NewtonSchulz(20)},
+        {"activation": "relu"},
+        {"solver": SWBN},
+        {"solver": SWBN, "affine": "dense"},
+    ],
 )
 def test_small_groups_take_four_launches_and_stream_on_the_whole_gpu(extension, solver, groups, dtype):
     moments, _, _, apply = launches_on_h100(extension, (256, 64, 32, 32), dtype, groups=groups, **solver)
@@ -153,7 +173,8 @@ def test_a_failed_launch_is_named_and_restores_the_device(extension, runtime, po
         with pytest.raises(RuntimeError, match=f"{kernel} failed with cudaErrorInvalidConfiguration"):
             small_step()
         assert (len(launched), runtime.device) == (position + 1, 1)
-        assert small_step()["dx"].isfinite().all()
+        with fresh_plans():  # which remember the failure
+            assert small_step()["dx"].isfinite().all()
 
 
 @pytest.mark.parametrize(
@@ -172,34 +193,33 @@ def test_probe_reports_the_error_and_launches_nothing(extension, runtime, error,
 
 
 @pytest.mark.parametrize(
-    ("solver", "size", "affine"),
+    ("solver", "size", "affine", "activation"),
     [
-        (NewtonSchulz(2), 12, True),
-        (NewtonSchulz(2), 12, "dense"),
-        (NewtonSchulz(2), 66, True),
-        (SWBN, 12, True),
-        (Float32Eigh(), 12, True),
+        (NewtonSchulz(2), 12, True, "relu"),
+        (NewtonSchulz(2), 12, "dense", ""),
+        (NewtonSchulz(2), 66, True, "silu"),
+        (SWBN, 12, True, ""),
+        (Float32Eigh(), 12, True, ""),
     ],
     ids=str,
 )
-def test_ranks_share_the_moments_but_not_the_affine_gradients(extension, solver, size, affine):
+def test_ranks_share_the_moments_but_not_the_affine_gradients(extension, solver, size, affine, activation):
     x = cases.features((150, 2 * size))
-    dy, bias = cases.noise(x) + 1, cases.noise(x[0]) + 2
-    weight = torch.randn(2, size, size) if affine == "dense" else bias
-    choices = {"solver": solver, "groups": 2, "affine": affine}
-    state = saved_state(problem_of(x, **choices), x, weight)
-    ranks = [slice(0, 70), slice(70, 70), slice(70, 150)]
+    dy, bias = cases.noise(x) + 1, cases.noise(x[0]) + 2 * (not activation)
+    weight = torch.randn(2, size, size) if affine == "dense" else cases.noise(x[0]) + 2
+    choices = {"solver": solver, "groups": 2, "affine": affine, "activation": activation}
+    saved = weight, bias, saved_state(x, weight, **choices)
+    parts = [slice(0, 70), slice(70, 70), slice(70, 150)]
 
     def on_each_rank(all_reduce, needs=ALL):
-        with mock.patch.object(sync, "sum_in_place", all_reduce):
-            plans = [plan.find(problem_of(x[rank], source=Source.RANKS, **choices)) for rank in ranks]
+        with mock.patch.object(ranks, "sum_in_place", all_reduce):
             return [
-                each.backward(dy[rank], x[rank], weight, bias, state, needs)
-                for each, rank in zip(plans, ranks, strict=True)
+                gradients(*call_on(x[part], source=Source.RANKS, **choices), dy[part], x[part], *saved, needs)
+                for part in parts
             ]
 
     with layers.cuda_backward(extension):
-        expected = plan.find(problem_of(x, **choices)).backward(dy, x, weight, bias, state, ALL)
+        expected = gradients(*call_on(x, **choices), dy, x, *saved, ALL)
         messages = []
         on_each_rank(lambda message, group: messages.append(message.clone()))
         dx, dweight, dbias = zip(
@@ -211,7 +231,7 @@ def test_ranks_share_the_moments_but_not_the_affine_gradients(extension, solver,
     for found, wanted in zip((torch.cat(dx), sum(dweight), sum(dbias)), expected, strict=True):
         assert oracle.error(found, wanted) < 1e-5
     assert oracle.error(torch.stack(dweight), torch.stack(unshared_dweight)) < 1e-5
-    assert oracle.error(dbias[0], dy[ranks[0]].sum(0)) < 1e-5
+    assert activation or oracle.error(dbias[0], dy[parts[0]].sum(0)) < 1e-5
 
 
 def far_apart(like, strides):
@@ -223,7 +243,7 @@ def far_apart(like, strides):
     return torch.frombuffer(memory, dtype=like.dtype).as_strided(like.shape, strides).copy_(like)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("dtype", "activation"), [(torch.float32, "silu"), (torch.bfloat16, "")])
 @pytest.mark.parametrize(
     ("shape", "strides"),
     [
@@ -236,11 +256,11 @@ def far_apart(like, strides):
         pytest.param((5, 66), (1, 2**26, 1), id="sample side, channels"),
     ],
 )
-def test_offsets_past_32_bits(extension, shape, strides, dtype):
+def test_offsets_past_32_bits(extension, shape, strides, dtype, activation):
     x = cases.features(shape).to(dtype)
     dy, weight = cases.noise(x), torch.ones(shape[1])
-    problem, tensor_strides = problem_of(x, NewtonSchulz(1)), strides[: len(shape)]
-    state = saved_state(problem, x, weight)
+    choices, tensor_strides = {"solver": NewtonSchulz(1), "activation": activation}, strides[: len(shape)]
+    (problem, near), saved = call_on(x, **choices), (weight, weight, saved_state(x, weight, **choices))
 
     class FarLayout(Layout):
         """dx is always dense, so only a layout that calls these strides dense takes it that far."""
@@ -251,14 +271,12 @@ def test_offsets_past_32_bits(extension, shape, strides, dtype):
         def with_output(self, x):
             return x, self.empty(x)
 
-    layout = FarLayout(*problem.layout._replace(dense=tensor_strides, dense_strides=strides))
-    near, far = (
-        plan.Plan(each, (cuda,), falls_back=False)
-        for each in (problem, dataclasses.replace(problem, layout=layout, strides=strides))
-    )
-    far_x, far_dy = far_apart(x, tensor_strides), far_apart(dy, tensor_strides)
+    layout = FarLayout(*near.layout._replace(dense=tensor_strides, dense_strides=strides))
+    far = near._replace(layout=layout, strides=strides)
     with layers.cuda_backward(extension):
-        expected = near.backward(dy, x, weight, weight, state, ALL)
-        found = far.backward(far_dy, far_x, weight, weight, state, ALL)
+        expected = gradients(problem, near, dy, x, *saved, ALL)
+        found = gradients(
+            problem, far, far_apart(dy, tensor_strides), far_apart(x, tensor_strides), *saved, ALL
+        )
     assert found[0].stride() == tensor_strides
     assert all(map(torch.equal, found, expected))

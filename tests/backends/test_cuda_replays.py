@@ -5,8 +5,9 @@ import pytest
 import torch
 from cases import features, noise
 from cuda_on_cpu import layers
-from planning import problem_of
+from planning import call_on
 
+from whiten._backends import blas
 from whiten._backends.cuda import backward
 from whiten._core import plan
 from whiten._core.operands import Buffers, Hyperparameters
@@ -25,9 +26,12 @@ class Backward:
         self.runtime = cuda_on_cpu.Runtime(extension)
         self.x = features((3, 65))
         self.dy, self.dx = noise(self.x), torch.zeros(3, 65)
-        problem = problem_of(self.x, NewtonSchulz(2), affine=False)
-        _, self.state = plan.find(problem).forward(self.x, None, None, Buffers(), Hyperparameters(1e-5, 0.1))
-        fields = backward.specification(problem, (True, False, False), problem.layout.dense_strides)
+        problem, geometry = call_on(self.x, NewtonSchulz(2), affine=False)
+        portable = plan.Plan(problem, (blas,))
+        self.state = portable.forward(
+            geometry, self.x, None, None, Buffers(), Hyperparameters(1e-5, 0.1)
+        ).state
+        fields = backward.specification(problem, geometry, (True, False, False), geometry.strides)
         self.plan, self.launches = extension.Plan(**fields), len(extension.rehearse(**fields))
         self.scratch = torch.zeros(self.plan.scratch_size())
 
@@ -35,7 +39,7 @@ class Backward:
         dy, x, state, scratch, dx = (
             t.data_ptr() for t in (self.dy, self.x, self.state, self.scratch, self.dx)
         )
-        self.plan.run(dy, x, 0, state, scratch, dx, unused_address, 0, STREAM, sum(Stage))
+        self.plan.run(dy, x, 0, 0, state, scratch, dx, unused_address, 0, 0, STREAM, sum(Stage))
 
     def replays(self, *arguments):
         before = self.runtime.graph_launches

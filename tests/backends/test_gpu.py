@@ -64,26 +64,20 @@ def test_the_kernels_pass_their_own_check_and_it_disturbs_nothing(kind, shape, u
     with waiting_is_an_error():  # the check has to wait, and allows itself to
         found = step(layer, x, dy)
         assert torch.cuda.get_sync_debug_mode() == 2
-    assert verdicts(unchecked) == ["ok"]
+    assert set(verdicts(unchecked)) == {"ok"}
     assert torch.equal(torch.cuda.get_rng_state(), random_state)
     assert_same(found, expected, 1e-5)
 
 
 @each_case
-def test_a_first_call_under_capture_warns_and_is_right(kind, shape, unchecked, monkeypatch):
+def test_a_first_call_under_capture_is_probed_beside_it_and_takes_the_kernels(kind, shape, unchecked):
     layer, x = randomised(kind(shape[1], device="cuda")), features(shape).cuda()
-    dy, graph = noise(x), torch.cuda.CUDAGraph()
-    expected = in_float64(layer, x, dy)
-    with monkeypatch.context() as patch:  # cuBLAS cannot start up during a capture
-        patch.setenv("WHITEN_BACKEND", "portable")
-        step(copy.deepcopy(layer), x, dy)
-    with pytest.warns(RuntimeWarning, match="being captured; run one step first"), torch.cuda.graph(graph):
+    dy, graph, eager = noise(x), torch.cuda.CUDAGraph(), copy.deepcopy(layer)
+    with torch.cuda.graph(graph):
         found = step(layer, x, dy)
+    assert set(verdicts(unchecked)) == {"ok"}
     graph.replay()
-    assert_same(found, expected, 1e-5)
-    assert verdicts(unchecked) == []
-    step(layer, x, dy)
-    assert verdicts(unchecked) == ["ok"]
+    assert_same(found, step(eager, x, dy))
 
 
 @pytest.mark.parametrize(("shape", "dtype", "memory_format"), STREAMED, ids=str)
@@ -203,7 +197,7 @@ def test_more_than_2_to_the_31_elements(memory_format):
     found = step(
         layer, *(tensor.repeat(1025, 1, 1, 1).contiguous(memory_format=memory_format) for tensor in (x, dy))
     )
-    assert oracle.error(found["running_wm"], expected["running_wm"]) < 1e-5
+    assert oracle.error(found["running_cov"], expected["running_cov"]) < 1e-5
     for name in ("y", "dx"):
         rounding = oracle.error(torch.tensor(expected[name]).bfloat16(), expected[name])
         assert oracle.error(found[name][-8:], expected[name]) <= 2 * rounding

@@ -20,7 +20,7 @@ pytest.importorskip("triton")
 pytestmark = cuda_on_cpu.needs_source
 
 TRIPS = 3
-STREAMING = ("partial_moments", "apply", "apply_tiled")
+STREAMING = ("partial_moments", "apply")
 
 
 def run(kind, shape, dtype=torch.float32, memory_format=torch.contiguous_format, training=True):
@@ -44,10 +44,13 @@ def trips(x, launches):
     for kernel, grid, given, _ in launches.forward:
         if (name := kernel.fn.__name__) not in STREAMING:
             continue
-        if name == "apply_tiled":
-            count = given["SIZE"] // given["DEPTH"]
+        blocks = given["outer"] * given["inner"] // given["BLOCK"]
+        if name == "partial_moments":
+            count = blocks // grid[1]
+        elif given["TILES"] == 1:  # with the programs that update the buffers
+            count = blocks * -(-given["channels"] // (given["PACK"] * given["SIZE"])) // grid[0]
         else:
-            count = given["outer"] * given["inner"] // (given["BLOCK"] * grid[1])
+            name, count = "apply, tiled", given["SIZE"] // given["DEPTH"]
         yield (name, x.dtype, "planes" if given["RUN"] else "channels last"), count
     for name, blocks in launches.backward.items():
         if name.startswith(("moments_kernel", "apply_kernel")):
@@ -71,13 +74,13 @@ def test_every_streaming_kernel_makes_several_trips_in_each_dtype_and_layout(req
     for case in request.getfixturevalue(suite):
         most |= dict(trips(*case))
     dtypes, layouts = (torch.float32, torch.bfloat16, torch.float16), ("planes", "channels last")
-    forms = [(name, dtype, layout) for name in STREAMING[:2] for dtype in dtypes for layout in layouts]
-    forms += [("apply_tiled", torch.float32, "channels last"), ("apply_tiled", torch.bfloat16, "planes")]
+    forms = [(name, dtype, layout) for name in STREAMING for dtype in dtypes for layout in layouts]
+    forms += [("apply, tiled", torch.float32, "channels last"), ("apply, tiled", torch.bfloat16, "planes")]
     kernels = cuda_on_cpu.compiled_kernels(cuda_on_cpu.load()).values()
     forms += [name for name in kernels if name.startswith(("moments_kernel", "apply_kernel"))]
     assert not {form: most[form] for form in forms if most[form] < TRIPS}
 
 
-@pytest.mark.parametrize("name", [name for name in gpu_cases.CASES if name != "samples"])
+@pytest.mark.parametrize("name", [name for name in gpu_cases.CASES if "samples" not in name])
 def test_the_tests_of_streams_and_graphs_make_several_trips_too(name):
     assert min(count for _, count in trips(*run(*gpu_cases.CASES[name]))) >= TRIPS

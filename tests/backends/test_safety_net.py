@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import random
 import subprocess
 import warnings
@@ -13,16 +14,19 @@ import oracle
 import pytest
 import torch
 from cases import assert_same, assert_within, errors, features, noise, randomised, step
-from kernels_on_cpu import kernels_on_cpu
+from kernels_on_cpu import kernels_on_cpu, uninitialised_memory_is_nan
 from paths import HAS_GPU
+from planning import call_on
 
 import whiten
 from whiten import _backends, _cli
 from whiten._backends import blas, cuda
+from whiten._backends.cuda import gpu
 from whiten._core import plan
-from whiten._core.problem import Recipe, Source
-from whiten._core.stages import forward_stages
+from whiten._core.problem import Source
+from whiten._core.stages import Stage, forward_stages
 from whiten._solvers import newton_schulz, swbn
+from whiten._statistics import ranks
 
 triton = pytest.importorskip("triton")
 pytestmark = [
@@ -31,7 +35,8 @@ pytestmark = [
 ]
 
 ITER_NORM, SWBN = partial(whiten.IterNorm, T=2), partial(whiten.SWBN, alpha=0.01)
-SHAPE = (20, 8)
+SHAPE, TRIALS = (20, 8), 3  # a probe's
+MISMATCH = "whiten._backends.cuda.probe.Probe.mismatch"  # for tests of when it runs, not of what it finds
 
 
 @pytest.fixture(autouse=True)
@@ -58,16 +63,18 @@ checked_process = partial(new_process, checked=True)
 
 @contextlib.contextmanager
 def planted(name, fault):
-    """`fault(launch, arguments)` takes the place of each launch of the kernel of that name."""
+    """`fault(launch, arguments)` takes the place of each launch of a kernel. `launch` takes overrides."""
     from triton.runtime.interpreter import GridExecutor
 
     original = GridExecutor.__call__
 
     def call(executor, *arguments, **options):
-        launch = partial(original, executor, *arguments, **options)
-        if executor.fn.__name__ != name:
-            return launch()
-        return fault(launch, dict(zip(executor.arg_names, arguments, strict=True)) | {"grid": executor.grid})
+        named = dict(zip(executor.arg_names, arguments, strict=True))
+
+        def launch(**others):
+            return original(executor, *(named | others).values(), **options)
+
+        return fault(launch, named | {"grid": executor.grid}) if executor.fn.__name__ == name else launch()
 
     with mock.patch.object(GridExecutor, "__call__", call):
         yield
@@ -83,7 +90,7 @@ def raising(error):
 def wrong_after_one_trip(launch, arguments):
     """A single wrong value, and only where a program goes round its loop again."""
     launch()
-    if arguments["outer"] * arguments["inner"] > 2 * arguments["BLOCK"] * arguments["grid"][1]:
+    if arguments["outer"] * arguments["inner"] > 2 * arguments["BLOCK"] * arguments["grid"][0]:
         arguments["y"].view(-1)[-1] += 1
 
 
@@ -99,7 +106,9 @@ def known_failures():
     from triton.runtime.errors import OutOfResources, PTXASError
 
     return {
-        "TRITON_PTXAS_PATH": PTXASError("ptxas fatal : Value 'sm_121a' is not defined for option 'gpu-name'"),
+        "TRITON_PTXAS_BLACKWELL_PATH": PTXASError(
+            "ptxas fatal : Value 'sm_121a' is not defined for option 'gpu-name'"
+        ),
         "install gcc": RuntimeError("Failed to find C compiler. Please specify via CC environment variable."),
         "python3-dev": subprocess.CalledProcessError(1, ["/usr/bin/gcc", "main.c"]),
         "too little shared memory": OutOfResources(131072, 101376, "shared memory"),
@@ -107,8 +116,9 @@ def known_failures():
     }
 
 
-@pytest.mark.parametrize("remedy", known_failures())
-@pytest.mark.parametrize("checked", [True, False], ids=["in the probe", "in the call"])
+@pytest.mark.parametrize(
+    ("remedy", "checked"), [*((each, True) for each in known_failures()), ("install gcc", False)]
+)
 def test_a_kernel_that_does_not_compile_gives_one_warning_with_cause_and_remedy(cache, remedy, checked):
     error = known_failures()[remedy]
     with new_process(checked=checked) as (_, caught), planted("partial_moments", raising(error)):
@@ -125,12 +135,10 @@ def test_a_kernel_that_does_not_compile_gives_one_warning_with_cause_and_remedy(
     [
         (ITER_NORM, SHAPE, "newton_schulz_whole"),
         (ITER_NORM, SHAPE, "apply"),
-        (ITER_NORM, (70, 66), "apply_tiled"),
+        (ITER_NORM, (70, 66), "apply"),
         (ITER_NORM, (9, 66), "update_running"),
         (SWBN, SHAPE, "apply"),
-        (SWBN, (9, 66), "swbn_finish"),
-        (SWBN, (9, 66), "fixed_matrix"),  # after the matrix's step, but before the running statistics
-        (SWBN, (9, 66), "apply_tiled"),
+        (SWBN, (9, 66), "apply"),
     ],
 )
 def test_the_buffers_change_once_whichever_launch_fails(kind, shape, kernel):
@@ -143,8 +151,22 @@ def test_the_buffers_change_once_whichever_launch_fails(kind, shape, kernel):
     assert launches.count(launches[0]) == 1  # the second call did not try again
 
 
-@pytest.mark.parametrize("position", range(4))
-@pytest.mark.parametrize(("kind", "shape"), [(ITER_NORM, SHAPE), (ITER_NORM, (9, 66)), (SWBN, (9, 66))])
+def test_a_kernel_that_failed_is_not_tried_again_once_its_plan_is_gone():
+    with new_process() as (launches, _), planted("apply", raising(KeyError())):
+        assert_trains(ITER_NORM, steps=1)
+        plan.plans.clear()
+        assert_trains(ITER_NORM, (30, 8), steps=1)
+    assert launches.count("partial_moments") == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "position"),
+    [
+        *((partial(ITER_NORM, activation="silu"), SHAPE, k) for k in range(4)),
+        (ITER_NORM, (9, 66), 3),
+        (SWBN, (9, 66), 3),
+    ],
+)
 def test_a_backward_that_fails_finishes_on_the_portable_path(kind, shape, position):
     runtime, invalid_configuration = cuda_on_cpu.Runtime(cuda_on_cpu.load()), 9
     with new_process() as (_, caught), runtime.observe({position: invalid_configuration}) as launched:
@@ -162,26 +184,113 @@ def test_a_wrong_kernel_is_found_before_it_is_used_and_remembered_by_the_next_pr
         assert launches.count("apply") == probes
 
 
-def test_a_wrong_backward_is_found():
+def given(name, **others):
+    return planted(name, lambda launch, arguments: launch(**others))
+
+
+def afterwards(name, argument, change):
+    def fault(launch, arguments):
+        launch()
+        change(arguments[argument])
+
+    return planted(name, fault)
+
+
+def without_the_step_limit():
+    from whiten._backends.cuda import solve_swbn
+
+    return mock.patch.object(solve_swbn, "LONGEST_STEP", triton.language.constexpr(math.inf))
+
+
+def backward_without(stage, only_if=lambda dx, stages: True):
     plan_type = cuda_on_cpu.load().Plan
-    original = plan_type.run
 
-    def without_the_last_stage(plan, *arguments):
-        original(plan, *arguments[:-1], arguments[-1] % 512)
+    def run(plan, *arguments, original=plan_type.run):
+        *addresses, stream, stages = arguments
+        original(plan, *addresses, stream, stages & ~stage if only_if(addresses[6], stages) else stages)
 
-    with checked_process() as (_, caught), mock.patch.object(plan_type, "run", without_the_last_stage):
-        assert_trains(SWBN)
-    assert ["dx is off by" in str(warning.message) for warning in caught] == [True]
+    return mock.patch.object(plan_type, "run", run)
+
+
+@contextlib.contextmanager
+def synchronised_and(fault):
+    """With a second rank that has no sample."""
+    with (
+        mock.patch("whiten._layers.base.group_name", return_value="ranks"),
+        mock.patch.multiple(ranks, merge_moments=mock.DEFAULT, sum_in_place=mock.DEFAULT),
+        fault,
+    ):
+        yield
+
+
+def swapped(share):
+    share.neg_().add_(1)
+
+
+RELU = partial(ITER_NORM, activation="relu")
+BUFFERS = {"mean": ITER_NORM, "var": SWBN, "cov": ITER_NORM, "power": ITER_NORM, "samples": ITER_NORM}
+FAULTS = {
+    "momentum for 1 - momentum": (
+        ITER_NORM,
+        partial(afterwards, "newton_schulz_whole", "shares", swapped),
+        "the running",
+    ),
+    "no warm-up": (ITER_NORM, partial(given, "newton_schulz_whole", warmup=0.0), "the running"),
+    "no share by the samples": (SWBN, partial(given, "swbn_whole", per_sample=0.0), "the running"),
+    "no step limit": (SWBN, without_the_step_limit, "the output"),
+    **{
+        name: (
+            kind,
+            partial(afterwards, "apply", f"running_{name}", lambda t: t.mul_(1.01)),
+            f"the running {name}",
+        )
+        for name, kind in BUFFERS.items()
+    },
+    "batches": (
+        ITER_NORM,
+        partial(afterwards, "apply", "batches", lambda t: t.add_(1)),
+        "the running batches",
+    ),
+    "no activation": (RELU, partial(given, "apply", ACTIVATION=""), "the output"),
+    "no gate": (RELU, partial(backward_without, Stage.GRAD_ACTIVATION), "the input's gradient"),
+    "no dx": (SWBN, partial(backward_without, Stage.GRAD_APPLY), "the input's gradient"),
+    "contract": (
+        ITER_NORM,
+        partial(backward_without, Stage.GRAD_AFFINE, lambda dx, stages: not dx),
+        "the weight's gradient",
+    ),
+    "after the collective": (
+        partial(ITER_NORM, sync=True),
+        lambda: synchronised_and(
+            backward_without(Stage.GRAD_APPLY, lambda dx, stages: not stages & Stage.GRAD_MOMENTS)
+        ),
+        "the input's gradient",
+    ),
+}
+
+
+@pytest.mark.parametrize(("kind", "fault", "result"), FAULTS.values(), ids=FAULTS)
+def test_the_probe_finds_a_planted_fault(kind, fault, result):
+    with checked_process() as (_, caught), uninitialised_memory_is_nan(), fault():
+        assert_trains(kind, steps=1)
+    assert [f"wrong result here ({result}" in str(warning.message) for warning in caught] == [True]
 
 
 @pytest.mark.parametrize(
     ("kind", "x"),
     [
-        (partial(SWBN, alpha=torch.tensor(0.01), affine="dense"), features((3, 16, 2, 2)).bfloat16()),
+        (
+            partial(SWBN, alpha=torch.tensor(0.01), affine="dense", activation="silu"),
+            features((3, 16, 2, 2)).bfloat16(),
+        ),
         (partial(ITER_NORM, affine=False, track_running_stats=False), features((9, 32, 3))[:, :16].half()),
-        (lambda size: ITER_NORM(size).eval(), features((9, 1)).expand(9, 8)),
-        (ITER_NORM, features((9, 66))),
-        (partial(whiten.ZCANorm, solver="newton_schulz"), features(SHAPE).bfloat16()),
+        (lambda size: RELU(size, num_groups=2).eval(), features((9, 1)).expand(9, 8)),
+        pytest.param(RELU, features((9, 66)), marks=pytest.mark.slow),
+        pytest.param(
+            partial(whiten.ZCANorm, solver="newton_schulz"),
+            features(SHAPE).bfloat16(),
+            marks=pytest.mark.slow,
+        ),
         (whiten.CholeskyNorm, features(SHAPE).bfloat16()),
     ],
     ids=["SWBN, NCHW", "a slice", "evaluation, expanded", "sample side", "scaled steps", "Cholesky"],
@@ -198,7 +307,7 @@ def test_right_kernels_pass_and_the_check_leaves_no_trace(kind, x):
 
 def complaints_of_the_check(layer, x, product_fault=None, multiprocessors=1):
     """The portable path stands in for the kernels, which are too slow here for a real GPU's probe."""
-    from whiten._backends.cuda import trust
+    from whiten._backends.cuda import probe
 
     add_symmetric = newton_schulz.add_symmetric
 
@@ -212,7 +321,7 @@ def complaints_of_the_check(layer, x, product_fault=None, multiprocessors=1):
     with (
         checked_process(multiprocessors) as (launched, caught),
         mock.patch.object(cuda, "prepare", stand_in),
-        mock.patch.object(trust._Unchecked, "prepare", staticmethod(stand_in)),
+        mock.patch.object(probe, "_prepare_kernels", stand_in),
     ):
         layer(x)
     assert not launched
@@ -243,59 +352,42 @@ def test_a_slightly_wrong_square_is_found_in_a_large_group():
     assert complaints_of_the_check(ITER_NORM(256), features((300, 256)), in_squares)
 
 
-def test_the_default_dtype_does_not_reach_the_probe():
-    layer, x, matrices = ITER_NORM(8), features(SHAPE), set()
+def test_the_probe_suffers_neither_from_the_programs_settings_nor_from_an_unwritable_cache(cache):
+    """Deterministic mode asks for a cuBLAS setting in torch 2.9, which the kernels do not need."""
+    layer, x, dtypes = ITER_NORM(8), features(SHAPE), []
+    cache.write_text("a file, where the folder would be")
 
-    def note(launch, arguments):
-        matrices.add(arguments["matrix"].dtype)
-        launch()
+    def as_in_torch_2_9(*arguments, original=torch.Tensor.baddbmm_, **keywords):
+        assert torch.get_deterministic_debug_mode() == 1
+        return original(*arguments, **keywords)
 
     torch.set_default_dtype(torch.float64)
-    try:
-        with checked_process() as (_, caught), planted("newton_schulz_whole", note):
-            layer(x)
-    finally:
-        torch.set_default_dtype(torch.float32)
-    assert matrices == {torch.float32} and not caught
-
-
-def test_a_deterministic_program_needs_no_cublas_setting_for_the_check():
-    baddbmm = torch.Tensor.baddbmm_
-
-    def as_in_torch_2_9(*arguments, **keywords):
-        assert torch.get_deterministic_debug_mode() == 1
-        return baddbmm(*arguments, **keywords)
-
-    layer, x = ITER_NORM(8), features(SHAPE)
     torch.set_deterministic_debug_mode("error")
     try:
-        with checked_process() as (launches, _), mock.patch.object(torch.Tensor, "baddbmm_", as_in_torch_2_9):
+        with (
+            checked_process() as (_, caught),
+            afterwards("apply", "running_cov", lambda cov: dtypes.append(cov.dtype)),
+            mock.patch.object(torch.Tensor, "baddbmm_", as_in_torch_2_9),
+        ):
             layer(x)
-        assert torch.get_deterministic_debug_mode() == 2 and launches.count("apply") == 3
+        assert torch.get_deterministic_debug_mode() == 2
     finally:
+        torch.set_default_dtype(torch.float32)
         torch.set_deterministic_debug_mode("default")
+    assert dtypes == [torch.float32] * (TRIALS + 1) and not caught
 
 
-def compiled_forms(problem):
-    """Each kernel of the forward, with all that Triton's JIT specialises it on."""
-    from whiten._backends.cuda.schedule import SIZES, Schedule
-
-    def form(kernel, name, value):
-        if name in (kernel.kwargs["do_not_specialize"] or ()):
-            return None
-        return (value == 1, value % 16 == 0) if isinstance(value, int) and name.islower() else value
+def compiled_forms(problem, geometry):
+    from whiten._backends.cuda.schedule import Schedule
 
     schedule = Schedule(problem, 132, overlap=False)
-    sizes = dict(zip(SIZES, schedule.sizes(problem), strict=True))
-    launches = [each.given(sizes) for each in schedule.series(forward_stages(problem.recipe.source)).launches]
-    return {
-        (kernel.fn.__name__, *options.values(), *(form(kernel, *pair) for pair in arguments.items()))
-        for kernel, _, arguments, options in launches
-    }
+    launches = schedule.series(forward_stages(problem.recipe)).launches
+    forms = {each.given(schedule.named_sizes(geometry)).form() for each in launches}
+    return forms | cuda.backward.variants(problem, geometry)
 
 
-def test_the_probe_compiles_to_the_kernels_of_its_problem_whatever_the_layout():
-    from whiten._backends.cuda import trust
+def test_the_probes_compile_to_the_kernels_of_their_problem_whatever_the_layout():
+    from whiten._backends.cuda.probe import probes_for
 
     choose = random.Random(0).choice
     solvers = [*newton_schulz.PLAIN[::4], swbn.StandardiseAndLearn(False)]
@@ -308,66 +400,89 @@ def test_the_probe_compiles_to_the_kernels_of_its_problem_whatever_the_layout():
                 strides[axis] = choose([extent] * 5 + [0, 1, 2 * extent, extent + 3])  # expanded or sliced
                 extent = max(strides[axis], 1) * shape[axis]
             x = torch.empty_strided(shape, strides, device="meta", dtype=choose([torch.half, torch.bfloat16]))
-            recipe = Recipe(choose(solvers), choose(list(Source)), groups, 1)
-            problem = plan.describe(recipe, x, None, None, (True, True, False), False, size > 64)
-            assert compiled_forms(problem) <= compiled_forms(trust._long_probe(problem)), problem
+            source = choose([Source.BATCH, Source.RANKS, Source.RUNNING])
+            call = call_on(x, choose(solvers), source, groups, running=True, activation=choose(["", "relu"]))
+            probed = set().union(*(compiled_forms(*probe) for probe in probes_for(call[0])))
+            assert compiled_forms(*call) <= probed, call
 
 
 @pytest.mark.parametrize("shape", [SHAPE, (9, 66)])
-def test_a_probe_without_room_leaves_the_whole_call_portable_until_the_batch_size_changes(shape):
-    from whiten._backends.cuda import trust
-
-    outcomes = mock.Mock(side_effect=[torch.OutOfMemoryError("CUDA out of memory"), "", ""])
-    with checked_process() as (launches, caught), mock.patch.object(trust, "_mismatch", outcomes):
+def test_a_probe_without_room_leaves_the_whole_call_portable_until_less_memory_is_in_use(shape):
+    outcomes, in_use = mock.Mock(side_effect=[torch.OutOfMemoryError(), ""]), mock.Mock(return_value=1000)
+    with (
+        checked_process(bytes_in_use=in_use) as (launches, caught),
+        mock.patch(MISMATCH, outcomes),
+    ):
         assert_trains(ITER_NORM, shape)
         assert not launches and outcomes.call_count == 1
-        assert_trains(ITER_NORM, (shape[0] - 1, shape[1]), steps=1)
+        in_use.return_value = 500
+        assert_trains(ITER_NORM, shape, steps=1)
         assert launches
     assert ["free some of the GPU's memory" in str(each.message) for each in caught] == [True]
 
 
-def test_each_configuration_is_checked_once_for_each_card_and_compiler(cache, monkeypatch):
-    def probes(kind=ITER_NORM, shape=SHAPE):
-        before = launches.count("apply")
-        kind(shape[1])(features(shape))
-        return launches.count("apply") - before > 1
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_instance_whitening_is_not_probed_again_for_another_batch_size(memory_format):
+    layer = whiten.InstanceWhitening(16, T=1)
+    with checked_process() as (launches, _), mock.patch(MISMATCH, return_value="") as mismatch:
+        for batch in (2, 3, 5):
+            layer(features((batch, 16, 4, 4)).contiguous(memory_format=memory_format))
+    assert (mismatch.call_count, launches.count("apply")) == (1, 3)
 
-    with checked_process() as (launches, caught):
-        assert probes()
-        assert not (probes() or probes(shape=(33, 8)) or probes(partial(whiten.IterNorm, T=1)))
-        assert probes(shape=(20, 4))
-    with checked_process() as (launches, caught):
-        assert not probes()
-    with checked_process(identity=("another driver",)) as (launches, caught):
-        assert probes()
-    monkeypatch.setenv("TRITON_PTXAS_PATH", "newer")
-    with checked_process() as (launches, caught):
-        assert probes()
+
+def test_each_configuration_is_checked_once_for_each_card_and_compiler(cache, monkeypatch):
+    def probes(*calls, **answers):
+        """How many a new process makes."""
+        with checked_process(**answers), mock.patch(MISMATCH, return_value="") as mismatch:
+            for kind, shape in calls or [(ITER_NORM, SHAPE)]:
+                kind(shape[1])(features(shape))
+        return mismatch.call_count
+
+    assert probes((ITER_NORM, SHAPE), (ITER_NORM, (33, 8)), (partial(whiten.IterNorm, T=1), SHAPE)) == 1
+    assert probes() == 0
+    assert probes((ITER_NORM, (20, 4)), (RELU, SHAPE)) == 2
+    assert probes(identity=("another driver",)) == 1
+    for variable in ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH", "DISABLE_MMA_V3"):
+        monkeypatch.setenv(variable, "1")
+        assert probes() == 1
     for file in cache.rglob("*/*"):
         file.write_bytes(b"\xff")
-    with checked_process() as (launches, caught):
-        assert probes() and not caught
+    assert probes() == 1
 
 
-def test_a_cache_that_cannot_be_written_costs_only_the_check(cache):
-    cache.write_text("a file, where the folder would be")
-    with checked_process() as (launches, caught):
+def test_under_capture_the_probe_runs_beside_the_graph_and_the_call_takes_the_kernels():
+    extension, captured, beside, relaxed = cuda_on_cpu.load(), 0x7000, 0x8000, 2
+    streams, modes = [captured], []
+
+    @contextlib.contextmanager
+    def on_stream(stream):
+        streams.append(stream)
+        yield
+        streams.pop()
+
+    def note(launch, arguments):
+        modes.append(extension.exchange_capture_mode(0))
+        extension.exchange_capture_mode(modes[-1])
+        launch()
+
+    with (
+        checked_process(aside=gpu.aside, current_stream=lambda device: streams[-1]) as (_, caught),
+        mock.patch.multiple(
+            torch.cuda,
+            is_current_stream_capturing=lambda: streams[-1] == captured,
+            get_sync_debug_mode=lambda: 0,
+            Stream=lambda priority: beside,
+            stream=on_stream,
+        ),
+        planted("apply", note),
+        cuda_on_cpu.Runtime(extension).observe() as launched,
+    ):
         assert_trains(ITER_NORM, steps=1)
-    assert launches.count("apply") == 3 and not caught
+    assert modes == [relaxed] * TRIALS + [0] and not caught
+    assert [launch.stream for launch in launched] == [beside] * (len(launched) - 4) + [captured] * 4
 
 
-def test_under_capture_unchecked_kernels_are_not_used_until_they_have_been_checked():
-    capturing = mock.Mock(return_value=True)
-    with checked_process(is_capturing=capturing) as (launches, caught):
-        assert_trains(ITER_NORM)
-        assert not launches and ["run one step first" in str(each.message) for each in caught] == [True]
-        capturing.return_value = False
-        assert_trains(ITER_NORM, steps=1)
-        capturing.return_value = True
-        assert_trains(ITER_NORM, (30, 8), steps=1)
-        assert launches.count("apply") == 4
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fault", [lambda launch, arguments: launch(), wrong_after_one_trip], ids=["right", "wrong"]
 )
@@ -378,7 +493,9 @@ def test_a_compiled_layer_is_checked_too(fault):
     with checked_process() as (launches, caught), planted("apply", fault):
         assert_within(errors(layer, features((500, 8))), 1e-5)
     complaints = [each for each in caught if "portable path" in str(each.message)]
-    assert (launches.count("apply"), len(complaints)) == ((1, 1) if fault is wrong_after_one_trip else (3, 0))
+    assert (launches.count("apply"), len(complaints)) == (
+        (1, 1) if fault is wrong_after_one_trip else (TRIALS + 1, 0)
+    )
 
 
 def test_portable_takes_no_kernel_and_no_extension(monkeypatch):

@@ -55,10 +55,11 @@ def test_two_streaming_programs_fit_on_an_h100_multiprocessor(reports):
 
 def test_no_product_is_plain_tf32_and_only_bfloat16_input_is_multiplied_in_bfloat16(reports):
     def imprecise(kernel):
-        streams = kernel["name"] in ("partial_moments", "apply", "apply_tiled")
+        streams = kernel["name"] in ("partial_moments", "apply")
         halves = streams and "bfloat16" in kernel["case"]
         # Three products of parts make one. A lopsided Gram matrix takes two, and bfloat16 adds one.
-        count = len(kernel["dots"])
+        # In evaluation, small groups take another that only counts the values that are not finite.
+        count = len(kernel["dots"]) - (streams and kernel["case"] == "nchw evaluation")
         whole = count - halves in (2, 3) if kernel["name"] == "partial_moments" else count % 3 == 0
         return not whole or [dot for dot in kernel["dots"] if ("f16>" in dot) != halves]
 
@@ -85,9 +86,9 @@ def test_no_kernel_uses_atomics_or_asks_triton_for_memory(reports):
 
 @pytest.mark.parametrize("case", ALIGNED)
 def test_activations_stream_in_pipelined_16_byte_vectors(reports, case):
-    for kernel in kernels(reports, case=case, names=("partial_moments", "apply", "apply_tiled")):
+    for kernel in kernels(reports, case=case, names=("partial_moments", "apply")):
         copies, stores = kernel["accesses"]["copy"], kernel["accesses"]["st"]
-        if kernel["name"] == "apply_tiled":  # whose loop also copies `shift` and `delta`
+        if kernel["tiled"]:  # whose loop also copies `shift` and `delta`
             assert 16 in copies
         elif (case, kernel["name"]) == ("channels-last float16", "apply"):
             assert copies in ([16], [8])  # Triton 3.6 copies four halves, to match its float32 operand
@@ -99,7 +100,7 @@ def test_activations_stream_in_pipelined_16_byte_vectors(reports, case):
 @pytest.mark.parametrize(("case", "element"), [("7 x 7", 4), ("7 x 7 bfloat16", 2)])
 def test_rows_of_odd_length_are_stored_one_element_at_a_time(reports, case, element):
     """`activations._locate` declares such samples contiguous in pairs, which may only choose a layout."""
-    (kernel,) = kernels(reports, 90, case, ("apply", "apply_tiled"))
+    (kernel,) = kernels(reports, 90, case, ["apply"])
     assert kernel["accesses"]["st"] == [element]
 
 

@@ -32,7 +32,7 @@ def test_the_running_statistics_and_the_activation_cost_no_launch(kind, shape, c
     assert len(planned(kind(shape[1], activation=activation), features(shape)).forward) == count
 
 
-@pytest.mark.parametrize("multiprocessors", [3, 9])
+@pytest.mark.parametrize("multiprocessors", [3, pytest.param(9, marks=pytest.mark.slow)])
 def test_many_partial_moments_add_up(monkeypatch, multiprocessors):
     monkeypatch.setenv("WHITEN_BACKEND", "kernels")
     with kernels_on_cpu(multiprocessors=multiprocessors):

@@ -13,6 +13,9 @@ CASES = {
     "samples": (whiten.IterNorm, (256, 512)),
     "tiled": (whiten.IterNorm, WIDE),
     "small": (whiten.IterNorm, IMAGES),
+    "samples_silu": (partial(whiten.IterNorm, activation="silu"), (256, 512)),
+    "tiled_silu": (partial(whiten.IterNorm, activation="silu"), WIDE),
+    "groups_silu": (partial(whiten.IterNorm, num_groups=4, activation="silu"), IMAGES),
     "swbn": (partial(whiten.SWBN, alpha=0.01), IMAGES),
     "swbn_tiled": (partial(whiten.SWBN, alpha=0.001), WIDE),
 }

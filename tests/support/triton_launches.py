@@ -7,6 +7,7 @@ import contextlib
 import copy
 import ctypes
 import dataclasses
+import functools
 import json
 import os
 import re
@@ -23,8 +24,9 @@ from planning import H100_MULTIPROCESSORS, device_number, on_device
 from triton.backends.nvidia.driver import CudaDriver
 from triton.compiler import CompiledKernel
 
-from whiten import _backends, functional
-from whiten._core import sync
+from whiten import SWBN, IterNorm, _backends
+from whiten._layers import base
+from whiten._statistics import ranks
 
 Observer = ctypes.CFUNCTYPE(
     ctypes.c_int,
@@ -40,8 +42,8 @@ extension = cuda_on_cpu.load()
 
 @dataclasses.dataclass(eq=False)
 class Call:
-    function: object
-    arguments: dict
+    layer: torch.nn.Module
+    x: torch.Tensor
     device: int
     streams: tuple
     y: object = None
@@ -126,8 +128,8 @@ class Machine:
             (torch, "empty_like", reusing(torch.empty_like)),
             (torch.Tensor, "new_empty_strided", reusing(torch.Tensor.new_empty_strided)),
             (torch.cuda, "device", self._guard),
-            (functional, "group_name", lambda sync, group: "ranks" if sync else ""),
-            (sync, "merge_moments", lambda *moments: self._launches.append({"name": "collective"})),
+            (base, "group_name", lambda sync, group: "ranks" if sync else ""),
+            (ranks, "merge_moments", lambda *moments: self._launches.append({"name": "collective"})),
         ):
             stack.enter_context(mock.patch.object(owner, name, value))
         h100 = {"multiprocessors": H100_MULTIPROCESSORS, "can_overlap": True}
@@ -141,8 +143,17 @@ class Machine:
         self._launches, self._through_jit = [], 0
         self._order = ((call, n) for n in range(100))
         with on_device(call.device):
-            y = call.y = call.function(**call.arguments)
-        given = {k: v.data_ptr() if torch.is_tensor(v) else v for k, v in call.arguments.items()}
+            y = call.y = call.layer(call.x)
+        settings = {
+            name: getattr(call.layer, name, None) for name in ("eps", "momentum", "alpha", "max_trace")
+        }
+        given = {
+            "x": call.x,
+            **settings,
+            **dict(call.layer.named_parameters()),
+            **dict(call.layer.named_buffers()),
+        }
+        given = {name: value.data_ptr() if torch.is_tensor(value) else value for name, value in given.items()}
         return {
             "launches": self._launches,
             "through_jit": self._through_jit,
@@ -158,30 +169,18 @@ def off_boundary(tensor):
 def calls(rate, streams):
     """Most differ from another in one thing, which must give them a plan or sizes of their own."""
 
-    def call(function, shape, device=0, **arguments):
-        size = shape[1]
-        common = {"x": torch.zeros(shape), "weight": torch.ones(size), "bias": torch.zeros(size)}
-        common |= {
-            "training": True,
-            "momentum": rate,
-            "eps": rate / 2,
-            "running_mean": torch.zeros(1, size, 1),
-        }
-        return Call(function=function, arguments=common | arguments, device=device, streams=streams)
+    def iter_norm(shape=(40, 16), x=None, kind=IterNorm, training=True, device=0, **options):
+        layer = kind(shape[1], momentum=rate, eps=rate / 2, **options).train(training)
+        return Call(layer, torch.zeros(shape) if x is None else x, device, streams)
 
-    def iter_norm(shape=(40, 16), **arguments):
-        return call(functional.iter_norm, shape, running_wm=torch.eye(shape[1])[None], **arguments)
-
-    def swbn(**arguments):
-        buffers = {"running_mean": torch.zeros(16), "running_var": torch.ones(16)}
-        return call(functional.swbn, (40, 16), whitening=torch.eye(16)[None], **buffers, **arguments)
-
+    swbn = functools.partial(iter_norm, kind=SWBN)
     return {
         "iter_norm": iter_norm(),
         "another batch size": iter_norm((1000, 16)),
         "another T": iter_norm(T=1),
-        "no weight": iter_norm(weight=None),
-        "a bfloat16 weight": iter_norm(weight=torch.ones(16).bfloat16()),
+        "no weight": iter_norm(affine=False),
+        "a bfloat16 weight": iter_norm(dtype=torch.bfloat16),
+        "an activation": iter_norm(activation="relu"),
         "a slice": iter_norm(x=torch.zeros(40, 32)[:, :16]),
         "evaluation": iter_norm(training=False),
         "synchronised": iter_norm(sync=True),
@@ -201,11 +200,9 @@ def calls(rate, streams):
 
 def after_a_failure(machine, call, position):
     """Two calls whose direct launch would fail. The launches before it count, but do nothing."""
-    call.arguments |= {"x": torch.randn(call.arguments["x"].shape), "momentum": 0.5}
-    twin = {
-        name: value.clone() if torch.is_tensor(value) else value for name, value in call.arguments.items()
-    }
-    expected, before = call.function(**twin, fused=False), call.arguments["running_wm"].clone()
+    call.x, twin = torch.randn(call.x.shape), copy.deepcopy(call.layer)
+    twin.fused = False
+    expected = twin(call.x)
     with (
         fresh_plans(),
         mock.patch.dict(os.environ, WHITEN_BACKEND="auto"),
@@ -216,14 +213,12 @@ def after_a_failure(machine, call, position):
         machine.record(call)  # through the JIT
         with mock.patch.object(machine, "failing", position):
             launches = len(machine.record(call)["launches"])
-            error, matrix = oracle.error(call.y, expected), call.arguments["running_wm"].clone()
+            errors = [oracle.error(call.y, expected), oracle.error(call.layer.running_cov, twin.running_cov)]
             later_launches = len(machine.record(again := copy.copy(call))["launches"])
     return {
         "launches": [launches, later_launches],
         "warnings": [str(each.message) for each in caught],
-        "errors": [error, oracle.error(again.y, expected)],
-        "updated once": bool(oracle.error(matrix, twin["running_wm"]) < 1e-5),
-        "left alone": torch.equal(matrix, before),
+        "errors": [*errors, oracle.error(again.y, expected)],
     }
 
 

@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 import torch
 from other_solvers import SCHEDULE
-from planning import FIVE_STEPS, H100_MULTIPROCESSORS, entry_points, problem_of
+from planning import FIVE_STEPS, H100_MULTIPROCESSORS, call_on, entry_points
 
-from whiten._backends.cuda.schedule import SIZES, Schedule
-from whiten._core.operands import Buffers
+from whiten._backends.cuda.schedule import BUFFERS, Schedule
 from whiten._core.problem import Source
 from whiten._core.stages import forward_stages
 from whiten._solvers.base import Solver
@@ -37,48 +36,46 @@ class Case(NamedTuple):
     groups: int = 1
     affine: bool | str = True
     running: bool = True
+    activation: str = ""
     also: tuple = ()  # the capabilities besides 90
 
     def kernels(self, capability, batch=None):
         shape = (batch or self.shape[0], *self.shape[1:])
         memory_format = torch.channels_last if self.channels_last else torch.contiguous_format
         x = torch.empty(shape, dtype=self.dtype, device="meta", memory_format=memory_format)
-        problem = problem_of(x, self.solver, self.source, self.groups, self.affine, self.running)
+        choices = self.solver, self.source, self.groups, self.affine, self.running, self.activation
+        problem, geometry = call_on(x, *choices)
         schedule = Schedule(problem, H100_MULTIPROCESSORS, overlap=capability >= 90)
-        sizes = dict(zip(SIZES, schedule.sizes(problem), strict=True))
+        sizes = schedule.named_sizes(geometry)
 
         dtypes = {"x": self.dtype, "y": self.dtype, "weight": problem.weight, "bias": problem.bias}
-        present = dict(zip(Buffers._fields, problem.buffers, strict=True), alpha_on_device=self.solver is KL)
-        dtypes |= {name: None for name in present if not present[name]}
-        launches = schedule.series(forward_stages(self.source)).launches
+        present = dict(zip(BUFFERS, problem.buffers, strict=True), alpha_on_device=self.solver is KL)
+        dtypes |= {"batches": torch.int64} | {name: None for name in present if not present[name]}
+        launches = schedule.series(forward_stages(problem.recipe)).launches
         return [offline.compile_launch(each.given(sizes), dtypes, capability) for each in launches]
 
 
-BF16, F16 = torch.bfloat16, torch.float16
+BF16, F16, IMAGES = torch.bfloat16, torch.float16, (256, 64, 32, 32)
 
 # Every kernel and tile, each dtype in each layout, and the sizes at which masks and addresses cost most.
 CASES = {
-    "nchw": Case((256, 64, 32, 32), also=(80,)),
-    "nchw bfloat16": Case((256, 64, 32, 32), BF16, solver=KL, also=(80,)),
-    "nchw float16": Case((256, 64, 32, 32), F16, groups=4, affine=False, running=False),
-    "channels-last": Case((256, 64, 32, 32), channels_last=True, solver=FROBENIUS, affine="dense"),
-    "channels-last bfloat16": Case((64, 256, 56, 56), BF16, True, groups=4),
-    "channels-last float16": Case((256, 64, 32, 32), F16, True, source=Source.RUNNING),
-    "14 x 14": Case((64, 48, 14, 14), groups=2),
-    "7 x 7": Case((64, 64, 7, 7)),
+    "nchw": Case(IMAGES, activation="silu", also=(80,)),
+    "nchw bfloat16": Case(IMAGES, BF16, solver=KL, activation="relu", also=(80,)),
+    "nchw float16": Case(IMAGES, F16, groups=4, affine=False, running=False),
+    "nchw evaluation": Case(IMAGES, source=Source.RUNNING, groups=4, activation="silu"),
+    "channels-last": Case(IMAGES, channels_last=True, solver=FROBENIUS, affine="dense"),
+    "channels-last bfloat16": Case((64, 1024, 14, 14), BF16, True, groups=64, activation="silu"),
+    "channels-last float16": Case(IMAGES, F16, True, source=Source.RUNNING),
+    "14 x 14": Case((64, 48, 14, 14), groups=2, activation="relu"),
+    "7 x 7": Case((64, 64, 7, 7), solver=SCHEDULED, affine="dense"),
     "7 x 7 bfloat16": Case((64, 160, 7, 7), BF16, solver=Standardise(), groups=2, running=False),
     "one channel": Case((256, 1), solver=KL, affine=False, running=False),
     "63": Case((256, 63), solver=FROBENIUS, affine="dense"),
-    "160": Case((64, 160, 8, 8), solver=FROBENIUS, affine="dense", also=(80,)),
-    "dense": Case((256, 64, 32, 32), affine="dense"),
-    "dense 160": Case((64, 160, 8, 8), affine="dense"),
-    "schedule": Case((256, 64, 32, 32), solver=SCHEDULED),
-    "schedule 160": Case((64, 160, 8, 8), solver=SCHEDULED),
-    "schedule 256 x 512": Case((256, 512), solver=SCHEDULED),
-    "256 x 512": Case((256, 512), also=(80,)),
-    "256 x 4096": Case((256, 4096), BF16, affine=False, running=False),
-    "256 x 2048": Case((256, 2048)),
-    "8192 x 4096": Case((8192, 4096), also=(80,)),
+    "160": Case((64, 160, 8, 8), solver=FROBENIUS, affine="dense", activation="silu", also=(80,)),
+    "dense 160": Case((64, 160, 8, 8), solver=SCHEDULED, affine="dense", activation="silu"),
+    "256 x 512": Case((256, 512), activation="silu", also=(80,)),
+    "256 x 2048": Case((256, 2048), BF16),
+    "8192 x 4096": Case((8192, 4096), affine="dense", also=(80,)),
     "1024 bfloat16": Case((4096, 1024), BF16, solver=KL),
 }
 # On the same side of samples = features as the case itself.
@@ -119,7 +116,12 @@ def _accumulates_across_steps(ttgir):
 
 
 def _accesses(ptx):
-    """The bytes of each kind of global access. `copy` is the asynchronous load of a pipelined loop."""
+    """The bytes of each kind of global access. `copy` is the asynchronous load of a pipelined loop.
+
+    Those that come from running.py, which are the buffers', are left out.
+    """
+    for number in re.findall(r'\.file\s+(\d+) ".*running\.py"', ptx):
+        ptx = re.sub(rf"\.loc\s+{number} (?:(?!\.loc).)*", "", ptx, flags=re.DOTALL)
     found = {"copy": {int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\.shared.*?\], (\w+)", ptx)}}
     for kind in ("ld", "st"):
         widths = re.findall(rf"\b{kind}\.global(?:\.v(\d))?\.b(\d+)", ptx)
@@ -127,10 +129,15 @@ def _accesses(ptx):
     return {kind: sorted(sizes) for kind, sizes in found.items()}
 
 
+def _constant(kernel, name):
+    return kernel.src.constants[(kernel.src.fn.arg_names.index(name),)]
+
+
 def report(kernel):
     ttir, ttgir, ptx = (kernel.asm[level] for level in ("ttir", "ttgir", "ptx"))
     return {
         "name": kernel.name,
+        "tiled": kernel.name == "apply" and _constant(kernel, "TILES") > 1,
         **offline.usage(kernel)._asdict(),
         "warps": kernel.metadata.num_warps,
         "dots": _operations(r"= tt\.dot ", ttir),
