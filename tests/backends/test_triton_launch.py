@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from cuda_on_cpu.build import CACHE
 from triton_process import json_from
 
 triton = pytest.importorskip("triton")
@@ -49,7 +50,7 @@ def runs(tmp_path_factory):
         "triton_launches.py",
         LD_LIBRARY_PATH=os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")])),
         TRITON_LIBCUDA_PATH=str(folder),
-        TRITON_CACHE_DIR=str(folder / "cache"),  # nothing that was linked against the stub outlives it
+        TRITON_CACHE_DIR=str(CACHE / "triton"),  # apart from the real one, for what is linked to the stub
         CUDA_VISIBLE_DEVICES="",
     )
 

@@ -192,7 +192,7 @@ def calls(rate, streams):
         "tiled": iter_norm((90, 80), training=False),
         "tiled, another batch size": iter_norm((901, 80), training=False),
         "swbn": swbn(alpha=rate / 4, max_trace=rate * 64),
-        "swbn with alpha on the device": swbn(alpha=torch.tensor(rate / 4)),
+        "swbn with alpha on the device": swbn(alpha=torch.tensor(rate / 4), max_trace=rate * 64),
         "misaligned": iter_norm(x=off_boundary(torch.zeros(40, 16))),
         "aligned again": iter_norm(),
     }

@@ -30,6 +30,8 @@ from .primitives import (
 )
 from .running import store_share
 
+_DENSE_STEP = tl.constexpr(32)  # of the sum in W Γ. 16 spills, and 64 takes too much shared memory.
+
 
 @triton.jit
 def trace_of_sigma(total_variance: Scalar, eps: Scalar, SIZE: tl.constexpr) -> Scalar:
@@ -250,8 +252,8 @@ def newton_schulz_finish(
 
     if DENSE:
         k = tl.zeros((BLOCK, BLOCK), tl.float32)
-        for start in range(0, SIZE, DEPTH):
-            inner = start + tl.arange(0, DEPTH)
+        for start in range(0, SIZE, _DENSE_STEP):
+            inner = start + tl.arange(0, _DENSE_STEP)
             p = tl.load(P + entries(rows, inner, LD), both_below(rows, inner, SIZE), 0.0)
             k += dot(p * scale, dense_weight(weight, group, inner, columns, SIZE), PRECISION)
     else:
