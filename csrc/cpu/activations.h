@@ -8,7 +8,9 @@
 namespace whiten::cpu {
 namespace {
 
-// Some samples of one wide group, or of up to kWidestGroup channels.
+constexpr int kWidestBand = 1024;  // channels
+
+// Some samples of one wide group, or of a band of groups.
 struct Region {
   int64_t first_sample, end_sample, first_channel;
   int channels;
@@ -104,6 +106,10 @@ void write(const Activation& array, Matrix panel, int64_t inner, const Region& r
   });
 }
 
+// A pass without products gives a prefetcher one turn for this many elements, which take about as long.
+constexpr int kTurnElements = 8 * kLine;
+inline int pass_turns(const Region& region) { return region.samples() * region.channels / kTurnElements; }
+
 void prefetch(Prefetcher& prefetcher, const Activation& array, int64_t inner, const Region& region) {
   if (!array.data || region.samples() <= 0) return;
   if (inner > 1 && inner < kLine) return;  // small planes lie side by side, which the hardware foresees
@@ -149,11 +155,12 @@ struct Apply {
 
 // One number for each channel of a region, and zeros for a vector that overhangs.
 struct Row {
-  alignas(64) float values[kWidestGroup + kLine] = {};
+  alignas(64) float values[kWidestBand + kLine];
 
   Row(const float* channels, const Region& region, float if_absent = 0) {
     for (int j = 0; j < region.channels; ++j)
       values[j] = channels ? channels[region.first_channel + j] : if_absent;
+    std::fill_n(values + region.channels, kLine, 0.0f);
   }
 };
 

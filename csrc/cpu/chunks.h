@@ -13,6 +13,17 @@ constexpr int kChunksInFloat = 64;  // then the moments move to double, so their
 constexpr int kApplyChunk = 48;     // whole tiles
 constexpr int kSlab = 64;           // channels
 
+constexpr int kBandMatrixFloats = 256 * padded_row(64);
+
+// How many groups a region may hold. Where channels are adjacent, a narrow band reads memory in short runs,
+// which pays only if there are too few samples to share out.
+int64_t groups_in_band(const Shape& shape, int threads) {
+  const bool wide = shape.inner == 1 && shape.size % kLanes == 0 && shape.samples() >= 1024 * threads;
+  const int64_t channels =
+      wide ? std::min<int64_t>(kWidestBand, kBandMatrixFloats / padded_row(shape.size)) : kWidestGroup;
+  return std::clamp<int64_t>(channels / shape.size, 1, shape.groups);
+}
+
 // How many channels of a chunk are taken at a time: few, so that they stay in the first cache. A group that
 // ends inside a vector overhangs into the next, which must then come after it in the same panel.
 int slab_width(const Region& region, int size) {
@@ -26,8 +37,8 @@ class ChunkPanel : public Panel<kChunk, kWidestGroup + kLine> {
   }
 };
 
-// The matrices of a region's groups, one below the other.
-class MatrixPanel : public Panel<kWidestGroup, kWidestGroup> {
+// The matrices of a region's groups, one below the other. `groups_in_band` makes them fit.
+class MatrixPanel : public Panel<kBandMatrixFloats / kLine, kLine> {
  public:
   MatrixPanel(const Matrices& matrices, int size, const Region& region) : Panel(size) {
     if (!matrices.data) return;
@@ -55,7 +66,7 @@ Matrix view_or_read(Matrix panel, const Activation& array, const Shape& shape, c
 // Calls visit(j, the vectors value(i, j) of four samples i) for each vector of channels j. Zeros make up the
 // last four.
 template <class Value, class Visit>
-inline void for_each_four(const Region& chunk, Value value, Visit visit) {
+inline void for_each_four(const Region& chunk, Prefetcher& prefetcher, Value value, Visit visit) {
   const int64_t samples = chunk.samples(), channels = chunk.channels;
   int64_t i = 0;
   for (; i + 4 <= samples; i += 4) {
@@ -63,6 +74,7 @@ inline void for_each_four(const Region& chunk, Value value, Visit visit) {
       const Vector a = value(i, j), b = value(i + 1, j), c = value(i + 2, j), d = value(i + 3, j);
       visit(j, a, b, c, d);
     }
+    prefetcher.turn(ceil_div(4 * channels, kTurnElements));
   }
   for (; i < samples; ++i) {
     for (int64_t j = 0; j < channels; j += kLanes) visit(j, value(i, j), Vector{}, Vector{}, Vector{});
@@ -71,8 +83,9 @@ inline void for_each_four(const Region& chunk, Value value, Visit visit) {
 
 // Adds the vector value(i, j) to `sums` at j, for each sample i and each vector of channels j.
 template <bool kExact, class Value>
-inline void add_samples(double* sums, const Region& chunk, Value value) {
-  for_each_four(chunk, value, [=](int64_t j, auto... four) { add_four<kExact>(four...).add_to(sums + j); });
+inline void add_samples(double* sums, const Region& chunk, Prefetcher& prefetcher, Value value) {
+  for_each_four(chunk, prefetcher, value,
+                [=](int64_t j, auto... four) { add_four<kExact>(four...).add_to(sums + j); });
 }
 
 // A `value` that stores from − shift as it goes.
@@ -86,14 +99,16 @@ inline auto centring(Matrix to, Matrix from, const float* shift) {
 
 // to = from − shift, whose samples are added to `sums`.
 template <bool kExact>
-void centre_and_add(double* sums, Matrix to, Matrix from, const Region& chunk, const float* shift) {
-  add_samples<kExact>(sums, chunk, centring(to, from, shift));
+void centre_and_add(double* sums, Matrix to, Matrix from, const Region& chunk, const float* shift,
+                    Prefetcher& prefetcher) {
+  add_samples<kExact>(sums, chunk, prefetcher, centring(to, from, shift));
 }
 
 // z = kept = y ⊙ act′(z), whose samples are added to `sums`.
-void gate_and_add(Nonlinearity kind, double* sums, Matrix z, Matrix kept, Matrix y, const Region& chunk) {
+void gate_and_add(Nonlinearity kind, double* sums, Matrix z, Matrix kept, Matrix y, const Region& chunk,
+                  Prefetcher& prefetcher) {
   with_kind(kind, [&](auto kind) {
-    add_samples<false>(sums, chunk, [=](int64_t i, int64_t j) {
+    add_samples<false>(sums, chunk, prefetcher, [=](int64_t i, int64_t j) {
       const Vector gated = gate<kind()>(load(y.data + i * y.row + j), load(z.data + i * z.row + j));
       store(z.data + i * z.row + j, gated);
       store(kept.data + i * kept.row + j, gated);
@@ -102,18 +117,53 @@ void gate_and_add(Nonlinearity kind, double* sums, Matrix z, Matrix kept, Matrix
   });
 }
 
-// Adds a region's products, one group below the other, and its sums to `totals`, as `Moments` lays them out.
-void add_to_totals(double* totals, Matrix products, const double* x_sums, const double* y_sums,
-                   const Region& region, int size, bool symmetric) {
-  for (int c = 0; c < region.channels; c += size) {
-    if (symmetric) mirror_upper_triangle(products.from(c, 0), size);
-    double* total = totals + (region.first_channel + c) * (size + 2);
-    for (int i = 0; i < size; ++i, total += size) {
-      const float* const row = products.at(c + i, 0);
+// A region's moments over some chunks, with the products in float and one group below the other.
+struct ChunkSums {
+  ChunkSums(const Region& region, int size) : products({}, size, region) {}
+
+  // Adds Xᵀ Y to the products of the group that starts at channel c of the region.
+  void add_product(int c, Matrix X, Matrix Y, Extent extent, Prefetcher& prefetcher) const {
+    const Matrix total = products.from(c, 0);
+    multiply(total, {1, {{X.transposed(), Y}}, {{1, has_products ? total : Matrix{}}}}, extent, &prefetcher);
+  }
+
+  // `totals` is laid out as `Moments` says.
+  void add_to(double* totals, const Region& region, int size, bool symmetric) const {
+    for (int c = 0; c < region.channels; c += size) {
+      if (symmetric) mirror_upper_triangle(products.from(c, 0), size);
+      double* total = totals + (region.first_channel + c) * (size + 2);
+      for (int i = 0; i < size; ++i, total += size) {
+        const float* const row = products.at(c + i, 0);
 #pragma omp simd
-      for (int j = 0; j < size; ++j) total[j] += row[j];
+        for (int j = 0; j < size; ++j) total[j] += row[j];
+      }
+      for (int j = 0; j < size; ++j) total[j] += x[c + j], total[size + j] += (symmetric ? x : y)[c + j];
     }
-    for (int j = 0; j < size; ++j) total[j] += x_sums[c + j], total[size + j] += y_sums[c + j];
+  }
+
+  MatrixPanel products;
+  double x[kWidestBand + kLine], y[kWidestBand + kLine];
+  bool has_products = false;
+};
+
+// Calls work(a chunk, a prefetcher of the next one, the sums to add it to), and writes the region's moments
+// to `totals` if there are any.
+template <class Work>
+void add_up_chunks(const Moments& call, const Region& region, double* totals, const Work& work) {
+  const int size = call.shape.size;
+  ChunkSums sums(region, size);
+  if (totals) std::fill_n(totals + region.first_channel * (size + 2), region.channels * (size + 2), 0.0);
+  for (int64_t start = region.first_sample; start < region.end_sample; start += kChunksInFloat * kChunk) {
+    const int64_t end = std::min<int64_t>(start + kChunksInFloat * kChunk, region.end_sample);
+    for (double* row : {sums.x, sums.y}) std::fill_n(row, region.channels + kLine, 0.0);
+    for (int64_t first = start; first < end; first += kChunk) {
+      Prefetcher prefetcher;
+      for (const Activation* array : {&call.x, &call.y, &call.gate.out})
+        prefetch(prefetcher, *array, call.shape.inner, region.part(first + kChunk, kChunk));
+      sums.has_products = first > start;
+      work(region.part(first, kChunk), prefetcher, sums);
+    }
+    if (totals) sums.add_to(totals, region, size, !call.y.data);
   }
 }
 
@@ -122,17 +172,16 @@ void region_moments(const Moments& call, const Region& region, double* totals) {
   const Shape& shape = call.shape;
   const int size = shape.size, groups = region.channels / size, width = slab_width(region, size);
   const bool symmetric = !call.y.data, gates = call.gate.kind != Nonlinearity::kNone;
-  ChunkPanel x(width, size), y_panel(width, size), z(width, size);
-  const MatrixPanel products({}, size, region), K(call.gate.K, size, region);
+  const ChunkPanel x(width, size), y_panel(width, size), z(width, size);
+  const MatrixPanel K(call.gate.K, size, region);
   const Row shift(call.shift, region);
   Row offset(call.gate.offset, region);
-  double x_sums[kWidestGroup + kLine], y_sums[kWidestGroup + kLine];
 
   // Y, given X in its panel.
-  const auto read_y = [&](const Region& slab, int left, Prefetcher& prefetcher) -> Matrix {
+  const auto read_y = [&](const Region& slab, int left, double* sums, Prefetcher& prefetcher) -> Matrix {
     const Matrix y = view_or_read(y_panel, call.y, shape, slab);
     if (!gates) {
-      add_samples<false>(y_sums + left, slab,
+      add_samples<false>(sums, slab, prefetcher,
                          [=](int64_t i, int64_t j) { return load(y.data + i * y.row + j); });
       return y;
     }
@@ -141,42 +190,30 @@ void region_moments(const Moments& call, const Region& region, double* totals) {
       multiply(z.from(0, c), sum, {slab.samples(), size, size}, &prefetcher);
     }
     const Matrix kept = in_place(call.gate.out, shape, slab);
-    gate_and_add(call.gate.kind, y_sums + left, z, kept.data ? kept : z, y, slab);
+    gate_and_add(call.gate.kind, sums, z, kept.data ? kept : z.from(0, 0), y, slab, prefetcher);
     if (call.gate.out.data && !kept.data) write(call.gate.out, z, shape.inner, slab);
     return z;
   };
 
-  if (totals) std::fill_n(totals + region.first_channel * (size + 2), region.channels * (size + 2), 0.0);
-  for (int64_t start = region.first_sample; start < region.end_sample; start += kChunksInFloat * kChunk) {
-    const int64_t end = std::min<int64_t>(start + kChunksInFloat * kChunk, region.end_sample);
-    for (double* sums : {x_sums, y_sums}) std::fill_n(sums, kWidestGroup + kLine, 0.0);
-    for (int64_t first = start; first < end; first += kChunk) {
-      const Region chunk = region.part(first, kChunk), next = region.part(first + kChunk, kChunk);
-      const Extent extent{size, size, chunk.samples(), symmetric};
-      Prefetcher prefetcher;
-      for (const Activation* array : {&call.x, &call.y, &call.gate.out})
-        prefetch(prefetcher, *array, shape.inner, next);
-      prefetcher.spread_over(groups * extent.turns() * (gates && totals ? 2 : 1));
-      for (int left = 0; left < region.channels; left += width) {
-        const Region slab = chunk.columns(left, width);
-        // The backward multiplies this sum by the mean of y. In float, a value that recurs, such as a ReLU's
-        // zero, would be rounded the same way each time.
-        const auto centre = symmetric ? centre_and_add<false> : centre_and_add<true>;
-        centre(x_sums + left, x, view_or_read(x, call.x, shape, slab), slab, shift.values + left);
-        const Matrix y = symmetric ? x : read_y(slab, left, prefetcher);
-        for (int c = 0; totals && c < slab.channels; c += size) {
-          const Matrix total = products.from(left + c, 0), so_far = first > start ? total : Matrix{};
-          multiply(total, {1, {{x.from(0, c).transposed(), y.from(0, c)}}, {{1, so_far}}}, extent,
-                   &prefetcher);
-        }
-      }
+  add_up_chunks(call, region, totals, [&](const Region& chunk, Prefetcher& prefetcher, ChunkSums& sums) {
+    const Extent extent{size, size, chunk.samples(), symmetric};
+    const int products = gates && totals ? 2 : 1, passes = symmetric ? 1 : 2;
+    prefetcher.spread_over(products * groups * extent.turns() + passes * pass_turns(chunk));
+    for (int left = 0; left < region.channels; left += width) {
+      const Region slab = chunk.columns(left, width);
+      // The backward multiplies this sum by the mean of y. In float, a value that recurs, such as a ReLU's
+      // zero, would be rounded the same way each time.
+      const auto centre = symmetric ? centre_and_add<false> : centre_and_add<true>;
+      centre(sums.x + left, x, view_or_read(x, call.x, shape, slab), slab, shift.values + left, prefetcher);
+      const Matrix y = symmetric ? x.from(0, 0) : read_y(slab, left, sums.y + left, prefetcher);
+      for (int c = 0; totals && c < slab.channels; c += size)
+        sums.add_product(left + c, x.from(0, c), y.from(0, c), extent, prefetcher);
     }
-    if (totals) add_to_totals(totals, products, x_sums, symmetric ? x_sums : y_sums, region, size, symmetric);
-  }
+  });
 }
 
-void centre(Matrix to, Matrix from, const Region& chunk, const float* shift) {
-  for_each_four(chunk, centring(to, from, shift), [](auto...) {});
+void centre(Matrix to, Matrix from, const Region& chunk, const float* shift, Prefetcher& prefetcher) {
+  for_each_four(chunk, prefetcher, centring(to, from, shift), [](auto...) {});
 }
 
 void scale_columns(Matrix matrix, const Region& chunk, const float* scale) {
@@ -205,10 +242,10 @@ void region_apply(const Apply& call, const Region& region) {
     Prefetcher prefetcher;
     for (const Activation* array : {&call.x, &call.y}) prefetch(prefetcher, *array, shape.inner, next);
     if (!out_is_y) prefetch(prefetcher, call.out, shape.inner, next);
-    prefetcher.spread_over(groups * extent.turns() * products);
+    prefetcher.spread_over(groups * extent.turns() * products + (call.x.data ? pass_turns(chunk) : 0));
     for (int left = 0; left < region.channels; left += width) {
       const Region slab = chunk.columns(left, width);
-      if (call.x.data) centre(x, view_or_read(x, call.x, shape, slab), slab, shift.values + left);
+      if (call.x.data) centre(x, view_or_read(x, call.x, shape, slab), slab, shift.values + left, prefetcher);
       if (call.x_scale) scale_columns(x, slab, scale.values + left);
       Matrix y = overwrites_y ? Matrix{} : in_place(call.y, shape, slab);
       if (call.y.data && !y.data) read(y = y_panel, call.y, shape.inner, slab);

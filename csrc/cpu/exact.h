@@ -13,7 +13,6 @@ constexpr int kExactRows = 4, kExactColumns = kLanes;  // a tile: two vectors of
 // products += xᵀ x, for the tiles that reach the upper triangle. Rows of both are `stride` apart.
 void add_exact_products(double* products, const double* x, int64_t stride, int size, int samples,
                         Prefetcher& prefetcher) {
-  int wait = prefetcher.wait;
   for (int top = 0; top < size; top += kExactRows) {
     for (int left = top / kExactColumns * kExactColumns; left < size; left += kExactColumns) {
       WideVector sums[kExactRows] = {};
@@ -27,12 +26,9 @@ void add_exact_products(double* products, const double* x, int64_t stride, int s
       }
 #pragma GCC unroll 4
       for (int i = 0; i < kExactRows; ++i) sums[i].add_to(products + (top + i) * stride + left);
-      for (int turn = 0; turn < samples / (2 * kTurn); ++turn) {
-        if (--wait == 0) wait = prefetcher.fetch();
-      }
+      prefetcher.turn(samples / (2 * kTurn));
     }
   }
-  prefetcher.wait = wait;
 }
 
 // As `region_moments`, of x alone. The subtraction and the products of floats are all but exact in double.

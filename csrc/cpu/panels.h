@@ -54,7 +54,7 @@ inline void copy_elements(Matrix to, Matrix from, int rows, int columns) {
 }
 
 // The rows of `to` are contiguous, and so are the columns of `from`.
-inline void copy_square(Matrix to, Matrix from) {
+WHITEN_INLINE inline void copy_square(Matrix to, Matrix from) {
   SquareRow square[kSquare];
 #pragma GCC unroll 8
   for (int j = 0; j < kSquare; ++j) square[j] = load<SquareRow>(from.data + j * from.column);
@@ -89,7 +89,7 @@ void copy(Matrix to, Matrix from, int rows, int columns) {
     for (int j = 0; j < columns; j += kSquare) {
       // Planes that are 4 KiB apart share a set of the cache, where a square's loads would miss one at a
       // time.
-      for (int k = j; to.column == 1 && k < std::min(j + kSquare, columns); ++k) {
+      for (int k = j; to.column == 1 && from.column >= 256 && k < std::min(j + kSquare, columns); ++k) {
         for (int i = 0; i < rows; i += kLine) __builtin_prefetch(from.at(i, k));
       }
       for (int i = 0; i < rows; i += kSquare) {
@@ -103,7 +103,7 @@ void copy(Matrix to, Matrix from, int rows, int columns) {
   }
 }
 
-inline void mirror_square(Matrix matrix) {
+WHITEN_INLINE inline void mirror_square(Matrix matrix) {
   SquareRow rows[kSquare], columns[kSquare], lane = {};
 #pragma GCC unroll 8
   for (int i = 0; i < kSquare; ++i) columns[i] = rows[i] = load<SquareRow>(matrix.at(i, 0)), lane[i] = i;
@@ -113,17 +113,16 @@ inline void mirror_square(Matrix matrix) {
     store(matrix.at(i, 0), lane < static_cast<float>(i) ? columns[i] : rows[i]);
 }
 
+// The rows are contiguous.
 void mirror_upper_triangle(Matrix matrix, int n) {
-  for (int top = 0; top < n; top += kSquare) {
-    const int rows = std::min(kSquare, n - top);
-    copy(matrix.from(top, 0), matrix.transposed().from(top, 0), rows, top);
-    if (rows == kSquare) {
-      mirror_square(matrix.from(top, top));
-      continue;
-    }
-    for (int i = top; i < top + rows; ++i) {
-      for (int j = top; j < i; ++j) *matrix.at(i, j) = *matrix.at(j, i);
-    }
+  const int64_t row = matrix.row, whole = n / kSquare * kSquare;
+  for (int64_t top = 0; top < whole; top += kSquare) {
+    for (int64_t left = 0; left < top; left += kSquare)
+      copy_square({matrix.data + top * row + left, row, 1}, {matrix.data + left * row + top, 1, row});
+    mirror_square({matrix.data + top * row + top, row, 1});
+  }
+  for (int64_t i = whole; i < n; ++i) {
+    for (int64_t j = 0; j < i; ++j) matrix.data[i * row + j] = matrix.data[j * row + i];
   }
 }
 

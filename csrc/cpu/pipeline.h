@@ -45,7 +45,7 @@ void for_each_band(const Layer& layer, int threads, const Work& work) {
   const int64_t elements = layer.shape.samples() * layer.shape.channels();
   if (elements + 4 * groups * size * size <= kParallelProducts / size) threads = 1;
   const bool small = elements <= threads * kItemElements;  // too small to share by samples
-  int64_t width = std::clamp<int64_t>(kWidestGroup / size, 1, groups);
+  int64_t width = groups_in_band(layer.shape, threads);
   if (small) width = std::min(width, ceil_div(groups, threads));
   const int64_t bands = ceil_div(groups, width);
   if (bands < (small && bands % threads == 0 ? 1 : 2) * threads) return work(Band{layer, 0, groups, threads});
@@ -92,7 +92,14 @@ void subtract_rest(const Group& group, float* offset, const float* matrix) {
   const int64_t c = group.c;
   float rest[kWidestGroup];
   for (int64_t i = 0; i < c; ++i) rest[i] = rest_of_mean(group, i);
-  for_each_entry(c, [&](int64_t i, int64_t j) { offset[j] -= rest[i] * matrix[i * c + j]; });
+  const auto subtract = [&](auto zero, int64_t j) {
+    auto sum = zero;
+    for (int64_t i = 0; i < c; ++i) sum += rest[i] * load<decltype(zero)>(matrix + i * c + j);
+    store(offset + j, load<decltype(zero)>(offset + j) - sum);
+  };
+  int64_t j = 0;
+  for (; j + kLanes <= c; j += kLanes) subtract(Vector{}, j);
+  for (; j < c; ++j) subtract(0.0f, j);
 }
 
 // z = (x − centre) K + offset, for a band's channels.
@@ -110,7 +117,7 @@ class AffineMap {
   }
 
   // Not inlined, so that the forward and the backward round alike.
-  __attribute__((noinline)) void set_offset(const Group& group, int64_t number, const float* bias) const {
+  WHITEN_NOINLINE void set_offset(const Group& group, int64_t number, const float* bias) const {
     float* const own = offset + number * group.c;
     std::fill_n(own, group.c, 0.0f);
     subtract_rest(group, own, group.K.data);

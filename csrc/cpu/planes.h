@@ -98,32 +98,36 @@ class Runs {
 
 // The sum of the vectors value(s) along one plane.
 template <bool kExact, class Value>
-inline double add_along(int samples, Value value) {
+inline double add_along(int samples, Prefetcher& prefetcher, Value value) {
   WideVector sum = {};
-  for (int64_t s = 0; s < samples; s += kRunStep)
+  for (int64_t s = 0; s < samples; s += kRunStep) {
     sum = sum + add_four<kExact>(value(s), value(s + kLanes), value(s + 2 * kLanes), value(s + 3 * kLanes));
+    if (s % kTurnElements == 0) prefetcher.turn(1);
+  }
   return sum.total();
 }
 
 // to = from − shift, whose rows are added to `sums`.
 template <bool kExact>
-void centre_and_add_planes(double* sums, Matrix to, Matrix from, const Region& run, const float* shift) {
+void centre_and_add_planes(double* sums, Matrix to, Matrix from, const Region& run, const float* shift,
+                           Prefetcher& prefetcher) {
   for (int i = 0; i < run.channels; ++i) {
-    sums[i] += add_along<kExact>(
-        Runs::padded(run), [to = to.at(i, 0), from = from.at(i, 0), shift = shift ? shift[i] : 0](int64_t s) {
-          const Vector centred = load(from + s) - shift;
-          store(to + s, centred);
-          return centred;
-        });
+    sums[i] +=
+        add_along<kExact>(Runs::padded(run), prefetcher,
+                          [to = to.at(i, 0), from = from.at(i, 0), shift = shift ? shift[i] : 0](int64_t s) {
+                            const Vector centred = load(from + s) - shift;
+                            store(to + s, centred);
+                            return centred;
+                          });
   }
 }
 
 // z = kept = y ⊙ act′(z), whose rows are added to `sums`.
-void gate_and_add_planes(Nonlinearity kind, double* sums, Matrix z, Matrix kept, Matrix y,
-                         const Region& run) {
+void gate_and_add_planes(Nonlinearity kind, double* sums, Matrix z, Matrix kept, Matrix y, const Region& run,
+                         Prefetcher& prefetcher) {
   with_kind(kind, [&](auto kind) {
     for (int i = 0; i < run.channels; ++i) {
-      sums[i] += add_along<false>(Runs::padded(run),
+      sums[i] += add_along<false>(Runs::padded(run), prefetcher,
                                   [kind, z = z.at(i, 0), kept = kept.at(i, 0), y = y.at(i, 0)](int64_t s) {
                                     const Vector gated = gate<kind()>(load(y + s), load(z + s));
                                     store(z + s, gated);
@@ -138,9 +142,9 @@ void gate_and_add_planes(Nonlinearity kind, double* sums, Matrix z, Matrix kept,
 inline Vector load_once(const float* from) { return *reinterpret_cast<const volatile Vector*>(from); }
 
 // Adds the lanes of each dot product of a row of x and a row of y to a vector of `totals`.
-__attribute__((noinline)) void add_dots(Matrix totals, Matrix x, Matrix y, int size, int samples, bool upper,
-                                        Prefetcher& prefetcher) {
-  int wait = prefetcher.wait;
+WHITEN_NOINLINE void add_dots(Matrix totals, Matrix x, Matrix y, int size, int samples, bool upper,
+                              Prefetcher& prefetcher) {
+  int64_t wait = prefetcher.wait;
   for (int top = 0; top < size; top += kDotRows) {
     for (int left = upper ? top : 0; left < size; left += kDotColumns) {
       Vector sums[kDotRows][kDotColumns] = {};
@@ -158,9 +162,9 @@ __attribute__((noinline)) void add_dots(Matrix totals, Matrix x, Matrix y, int s
             for (int j = 0; j < kDotColumns; ++j) sums[i][j] += row * columns[j];
           }
           a += kLanes, b += kLanes;
-          keep_in_registers(a, b);
+          keep_in_register(a), keep_in_register(b);
         }
-        if (--wait == 0) wait = prefetcher.fetch();
+        prefetcher.turn_of(wait);
       }
 #pragma GCC unroll 4
       for (int i = 0; i < kDotRows; ++i) {
@@ -217,17 +221,18 @@ void plane_moments(const Moments& call, const Region& region, double* totals) {
     Prefetcher prefetcher;
     for (const Activation* array : {&call.x, &call.y, &call.gate.out})
       prefetch(prefetcher, *array, call.shape.inner, next);
-    prefetcher.spread_over((totals ? dots * samples / kRunStep : 0) + (gates ? extent.turns() : 0));
+    prefetcher.spread_over((totals ? dots * samples / kRunStep : 0) + (gates ? extent.turns() : 0) +
+                           (symmetric ? 1 : 2) * pass_turns(run));
 
     const auto centre = symmetric ? centre_and_add_planes<false> : centre_and_add_planes<true>;
-    centre(x_sums, x, runs.view_or_read(x, call.x, run, shift), run, shift);
+    centre(x_sums, x, runs.view_or_read(x, call.x, run, shift), run, shift, prefetcher);
     if (gates) {
       multiply(y, {1, {{K, x}}}, extent, &prefetcher);
       const Matrix dy = runs.view_or_read(staged, call.y, run), kept = runs.in_place(call.gate.out, run);
-      gate_and_add_planes(call.gate.kind, y_sums, y, kept.data ? kept : y, dy, run);
+      gate_and_add_planes(call.gate.kind, y_sums, y, kept.data ? kept : y, dy, run, prefetcher);
       if (call.gate.out.data && !kept.data) runs.write(call.gate.out, y, run);
     } else if (!symmetric) {
-      centre_and_add_planes<false>(y_sums, y, runs.view_or_read(y, call.y, run), run, nullptr);
+      centre_and_add_planes<false>(y_sums, y, runs.view_or_read(y, call.y, run), run, nullptr, prefetcher);
     }
     if (!totals) continue;
     add_dots(products, x, symmetric ? x : y, size, samples, symmetric, prefetcher);
@@ -248,9 +253,13 @@ void plane_moments(const Moments& call, const Region& region, double* totals) {
 }
 
 // to = (from − shift) scale, along one plane.
-inline void centre_plane(float* to, const float* from, int samples, float shift, float scale) {
+inline void centre_plane(float* to, const float* from, int samples, float shift, float scale,
+                         Prefetcher& prefetcher) {
+  for (int64_t s = 0; s < samples; s += kRunStep) {
 #pragma GCC unroll 4
-  for (int s = 0; s < samples; s += kLanes) store(to + s, (load(from + s) - shift) * scale);
+    for (int v = 0; v < kRunStep; v += kLanes) store(to + s + v, (load(from + s + v) - shift) * scale);
+    if (s % kTurnElements == 0) prefetcher.turn(1);
+  }
 }
 
 // As `region_apply`, transposed, and as one product.
@@ -271,16 +280,16 @@ void plane_apply(const Apply& call, const Region& region) {
   for (Region run = runs.from(region.first_sample), next; run.samples() > 0; run = next) {
     next = runs.from(run.end_sample);
     const Extent extent{size, run.samples(), factor.ones + 1};
-    if (call.x.data) {
-      const Matrix from = runs.view_or_read(x, call.x, run);
-      for (int i = 0; i < size; ++i)
-        centre_plane(x.at(i, 0), from.at(i, 0), run.samples(), shift.values[i], scale.values[i]);
-    }
-    if (call.y.data) runs.read(y, call.y, run);
     Prefetcher prefetcher;
     for (const Activation* array : {&call.x, &call.y}) prefetch(prefetcher, *array, call.shape.inner, next);
     if (call.out.data != call.y.data) prefetch(prefetcher, call.out, call.shape.inner, next);
-    prefetcher.spread_over(extent.turns());
+    prefetcher.spread_over(extent.turns() + (call.x.data ? pass_turns(run) : 0));
+    if (call.x.data) {
+      const Matrix from = runs.view_or_read(x, call.x, run);
+      for (int i = 0; i < size; ++i)
+        centre_plane(x.at(i, 0), from.at(i, 0), run.samples(), shift.values[i], scale.values[i], prefetcher);
+    }
+    if (call.y.data) runs.read(y, call.y, run);
     const Matrix target = runs.in_place(call.out, run), out = target.data ? target : result;
     multiply(out, sum, extent, &prefetcher, rectifies);
     if (!rectifies) activate(call.ending, out, size, run.samples());

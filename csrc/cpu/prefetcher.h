@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <climits>
 
 #include "vectors.h"
 
@@ -13,8 +12,6 @@ namespace {
 // time. The hardware fetches nothing while a product runs in the cache, and cannot foresee short rows.
 class Prefetcher {
  public:
-  static constexpr int kNever = INT_MAX;
-
   // The stride and the length are in bytes.
   void add(const void* data, int64_t stride, int rows, int length) {
     if (count_ == kCapacity) return;
@@ -26,13 +23,27 @@ class Prefetcher {
   // Starts, given about how many turns the loops will take.
   void spread_over(int64_t turns) {
     if (count_ == 0) return;
-    period_ = std::max<int64_t>(turns / bursts_, 1);
-    wait = 1;
+    period_ = std::max<int64_t>(kTicks * turns / bursts_, kTicks);
+    wait = 0;
     start_row(runs_[0]);
   }
 
-  // A loop counts `wait` down at each turn, and at zero sets it to what this returns.
-  __attribute__((always_inline)) int fetch() {
+  // A hot loop keeps its own copy of `wait`, in a register, and stores it back afterwards.
+  WHITEN_INLINE void turn_of(int64_t& own_wait) {
+    if ((own_wait -= kTicks) < 0) own_wait += fetch();
+  }
+  // For work outside those loops that takes as long as `count` turns.
+  WHITEN_INLINE void turn(int count) {
+    for (wait -= count * kTicks; wait < 0;) wait += fetch();
+  }
+
+  int64_t wait = kNever;
+
+ private:
+  static constexpr int kTicks = 16;  // in a turn, so that bursts can be a fraction of one apart
+  static constexpr int64_t kNever = INT64_MAX / 2;
+
+  WHITEN_INLINE int64_t fetch() {
 #pragma GCC unroll 4
     for (int offset = 0; offset < kBurstBytes; offset += kLineBytes)
       __builtin_prefetch(reinterpret_cast<const void*>(next_ + offset), 0, 2);
@@ -44,9 +55,6 @@ class Prefetcher {
     return period_;
   }
 
-  int wait = kNever;
-
- private:
   struct Rows {
     uintptr_t start;
     int64_t stride;

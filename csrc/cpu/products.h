@@ -78,6 +78,13 @@ void add_elements(Matrix out, const Sum& sum, Matrix products, int rows, int lef
   }
 }
 
+// One of the matrix's strides is 1.
+void prefetch(Prefetcher& prefetcher, Matrix matrix, int rows, int columns) {
+  if (matrix.column != 1)
+    return prefetcher.add(matrix.data, matrix.column * sizeof(float), columns, rows * sizeof(float));
+  prefetcher.add(matrix.data, matrix.row * sizeof(float), rows, columns * sizeof(float));
+}
+
 // A block of a sum, by way of panels: its products are added up in one, a block of the depth at a time.
 void multiply_block(Matrix out, const Sum& sum, const Block& block, int64_t depth, bool upper) {
   BlockPanel total(block.columns), a_panel(kLargestBlock), b_panel(block.columns);
@@ -90,8 +97,14 @@ void multiply_block(Matrix out, const Sum& sum, const Block& block, int64_t dept
       const Matrix a = pair.a.from(block.top, k);
       if (a.column != 1) copy(a_panel, a, block.rows, steps);
       copy(b_panel, pair.b.from(k, block.left), steps, block.columns);
-      multiply(total, {1, {{a.column == 1 ? a : a_panel, b_panel}}, {{1, so_far}}},
-               {block.rows, block.columns, steps, upper});
+      const Extent extent{block.rows, block.columns, steps, upper};
+      Prefetcher prefetcher;
+      if (const int later = up_to(depth, k + steps, kLargestBlock); later > 0) {
+        prefetch(prefetcher, pair.b.from(k + steps, block.left), later, block.columns);
+        prefetch(prefetcher, pair.a.from(block.top, k + steps), block.rows, later);
+      }
+      prefetcher.spread_over(extent.turns());
+      multiply(total, {1, {{a.column == 1 ? a : a_panel, b_panel}}, {{1, so_far}}}, extent, &prefetcher);
     }
   }
   Sum rest = addends_of(sum, block);
@@ -121,7 +134,7 @@ void for_each_strip_of_rows(Job job, const Work& work) {
 
 // out = sum. `out` and the addends have contiguous rows, and `out` is no factor. The order of an element's
 // sum does not depend on the blocks. Of a `symmetric` sum, one triangle is computed and mirrored.
-__attribute__((noinline)) void evaluate(Matrix out, const Sum& sum, Job job, bool symmetric = false) {
+WHITEN_NOINLINE void evaluate(Matrix out, const Sum& sum, Job job, bool symmetric = false) {
   if (fits_tiles(sum, job)) {
     multiply(out, sum, {int(job.rows), int(job.columns), int(job.depth), symmetric});
     if (symmetric) mirror_upper_triangle(out, job.rows);
@@ -170,14 +183,14 @@ void add_transpose(Matrix out, Matrix a, Job job, float scale = 1) {
 }
 
 double dot(const float* a, const float* b, int64_t length) {
-  double sums[kLine] = {}, total = 0;
+  WideVector sums = {};
   int64_t i = 0;
-  for (; i + kLine <= length; i += kLine) {
-#pragma omp simd
-    for (int j = 0; j < kLine; ++j) sums[j] += double{a[i + j]} * b[i + j];
+  for (; i + kLanes <= length; i += kLanes) {
+    const WideVector x = WideVector::of(load(a + i)), y = WideVector::of(load(b + i));
+    sums.low += x.low * y.low, sums.high += x.high * y.high;
   }
+  double total = sums.total();
   for (; i < length; ++i) total += double{a[i]} * b[i];
-  for (const double sum : sums) total += sum;
   return total;
 }
 

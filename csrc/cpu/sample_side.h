@@ -51,8 +51,7 @@ void whiten_samples(const Group& group, Matrix white) {
 }
 
 // z = z γ + β, on a strip.
-__attribute__((noinline)) void scale_and_shift(Matrix z, const Region& strip, const float* weight,
-                                               const float* bias) {
+WHITEN_NOINLINE void scale_and_shift(Matrix z, const Region& strip, const float* weight, const float* bias) {
   const Row gamma(weight, strip, 1), beta(bias, strip);
   for (int i = 0; i < strip.samples(); ++i) {
     for (int j = 0; j < strip.channels; j += kLanes)

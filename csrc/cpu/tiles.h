@@ -48,24 +48,26 @@ struct Tiling {
   const Sum& sum;
   int depth;
   bool rectifies;
-  Prefetcher* prefetcher;  // may be null
+  Prefetcher& prefetcher;
 };
 
 // In an unrolled loop, GCC would otherwise give each address a register of its own, and spill them.
-inline void keep_in_registers(const float*& a, const float*& b) { asm("" : "+r"(a), "+r"(b)); }
+template <class Float>
+WHITEN_INLINE inline void keep_in_register(Float*& address) {
+  asm("" : "+r"(address));
+}
 
 // A run of tiles, down a column or across a row. The sums start from zero, so that a long sum is rounded as
 // short ones are.
 template <int kRows, int kVectors>
-__attribute__((noinline)) void multiply_tiles(const Tiling& tiling, int64_t top, int64_t left, int count,
-                                              bool down) {
+WHITEN_NOINLINE void multiply_tiles(const Tiling& tiling, int64_t top, int64_t left, int count, bool down) {
   const Sum& sum = tiling.sum;
-  Prefetcher* const prefetcher = tiling.prefetcher;
-  int wait = prefetcher ? prefetcher->wait : Prefetcher::kNever;
+  Prefetcher& prefetcher = tiling.prefetcher;
+  int64_t wait = prefetcher.wait;
   for (; count > 0; --count, down ? top += kRows : left += kVectors * kLanes) {
     Vector sums[kRows][kVectors] = {};
     // Calls visit(a sum, its place in the matrix).
-    const auto for_each_sum = [&](Matrix matrix, const auto& visit) __attribute__((always_inline)) {
+    const auto for_each_sum = [&](Matrix matrix, const auto& visit) WHITEN_INLINE {
       float* row = matrix.data + top * matrix.row + left;
 #pragma GCC unroll 8
       for (int i = 0; i < kRows; ++i, row += matrix.row) {
@@ -77,20 +79,20 @@ __attribute__((noinline)) void multiply_tiles(const Tiling& tiling, int64_t top,
       if (!pair.a.data) break;
       const int64_t a_row = pair.a.row, a_step = pair.a.column, b_step = pair.b.row;
       const float *a = pair.a.data + top * a_row, *b = pair.b.data + left;
-      const auto step = [&]() __attribute__((always_inline)) {
+      const auto step = [&]() WHITEN_INLINE {
 #pragma GCC unroll 8
         for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
           for (int v = 0; v < kVectors; ++v) sums[i][v] += a[i * a_row] * load(b + v * kLanes);
         }
         a += a_step, b += b_step;
-        keep_in_registers(a, b);
+        keep_in_register(a), keep_in_register(b);
       };
       int steps = tiling.depth;
       for (; steps >= kTurn; steps -= kTurn) {
 #pragma GCC unroll 4
         for (int k = 0; k < kTurn; ++k) step();
-        if (--wait == 0) wait = prefetcher->fetch();
+        prefetcher.turn_of(wait);
       }
       for (; steps > 0; --steps) step();
     }
@@ -103,7 +105,7 @@ __attribute__((noinline)) void multiply_tiles(const Tiling& tiling, int64_t top,
     if (tiling.rectifies) for_each_sum(tiling.out, [](Vector& value, float*) { value = relu(value); });
     for_each_sum(tiling.out, [](Vector& value, float* at) { store(at, value); });
   }
-  if (prefetcher) prefetcher->wait = wait;
+  prefetcher.wait = wait;
 }
 
 // Rows `top` to `bottom` of `across` tiles, side by side.
@@ -140,7 +142,8 @@ void multiply_rectangle(const Tiling& tiling, int top, int bottom, int left, int
 // of vectors. `out` may be an addend, and a left factor if its rows are no longer than a tile's.
 void multiply(Matrix out, const Sum& sum, Extent extent, Prefetcher* prefetcher = nullptr,
               bool rectifies = false) {
-  const Tiling tiling{out, sum, extent.depth, rectifies, prefetcher};
+  Prefetcher idle;
+  const Tiling tiling{out, sum, extent.depth, rectifies, prefetcher ? *prefetcher : idle};
   if (!extent.upper) return multiply_rectangle(tiling, 0, extent.rows, 0, extent.columns);
   for (int top = 0; top < extent.rows; top += kLine) {
     const int bottom = std::min(top + kLine, extent.rows);

@@ -5,6 +5,9 @@
 #include <cstring>
 #include <utility>
 
+#define WHITEN_INLINE __attribute__((always_inline))
+#define WHITEN_NOINLINE __attribute__((noinline))
+
 // Everything in these headers has internal linkage, or the linker could mix the instruction sets.
 namespace whiten::cpu {
 namespace {
@@ -88,21 +91,33 @@ inline SquareRow shuffle(SquareRow a, SquareRow b) {
 #endif
 }
 
-// Swaps the two off-diagonal kHalf × kHalf blocks of each block twice that size, then does so within them.
-template <int kHalf, int... kLane>
-inline void transpose(SquareRow (&rows)[kSquare], std::integer_sequence<int, kLane...> lanes) {
-#pragma GCC unroll 8
-  for (int i = 0; i < kSquare; ++i) {
-    if (i & kHalf) continue;
-    const SquareRow a = rows[i], b = rows[i | kHalf];
-    rows[i] = shuffle<(kLane & kHalf ? kSquare + kLane - kHalf : kLane)...>(a, b);
-    rows[i | kHalf] = shuffle<(kLane & kHalf ? kSquare + kLane : kLane + kHalf)...>(a, b);
+// Turns each square of four lanes by two rounds of interleaving, and then swaps the squares off the diagonal.
+// Each of these shuffles is one instruction.
+template <int... kLane>
+WHITEN_INLINE inline void transpose(SquareRow (&rows)[kSquare], std::integer_sequence<int, kLane...>) {
+#pragma GCC unroll 2
+  for (int top = 0; top < kSquare; top += 4) {
+#pragma GCC unroll 2
+    for (int round = 0; round < 2; ++round) {
+      const SquareRow before[] = {rows[top], rows[top + 1], rows[top + 2], rows[top + 3]};
+#pragma GCC unroll 2
+      for (int i = 0; i < 2; ++i) {
+        const SquareRow a = before[i], b = before[i + 2];
+        rows[top + 2 * i] = shuffle<(kLane / 4 * 4 + kLane % 4 / 2 + kLane % 2 * kSquare)...>(a, b);
+        rows[top + 2 * i + 1] = shuffle<(kLane / 4 * 4 + kLane % 4 / 2 + kLane % 2 * kSquare + 2)...>(a, b);
+      }
+    }
   }
-  if constexpr (kHalf > 1) transpose<kHalf / 2>(rows, lanes);
+#pragma GCC unroll 4
+  for (int i = 4; i < kSquare; ++i) {
+    const SquareRow a = rows[i - 4], b = rows[i];
+    rows[i - 4] = shuffle<(kLane + kLane / 4 * 4)...>(a, b);
+    rows[i] = shuffle<(kLane + kLane / 4 * 4 + 4)...>(a, b);
+  }
 }
 
-inline void transpose(SquareRow (&rows)[kSquare]) {
-  transpose<kSquare / 2>(rows, std::make_integer_sequence<int, kSquare>());
+WHITEN_INLINE inline void transpose(SquareRow (&rows)[kSquare]) {
+  transpose(rows, std::make_integer_sequence<int, kSquare>());
 }
 
 }  // namespace

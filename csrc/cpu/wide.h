@@ -35,13 +35,13 @@ void wide_moments(const Moments& call, const Region& region, double* totals) {
     const int64_t end = std::min<int64_t>(start + kChunksInFloat * kChunk, region.end_sample);
     for (int64_t first = start; first < end; first += kChunk) {
       const Region chunk = region.part(first, kChunk);
+      Prefetcher prefetcher;
       for (int strip = 0; strip < strips; ++strip) {
         const int left = strip * kStrip;
         const Region part{first, chunk.end_sample, region.first_channel + left, width(strip)};
         read(x[strip], call.x, call.shape.inner, part);
-        centre_and_add<false>(&x_sums[left], x[strip], x[strip], part, &shift[left]);
+        centre_and_add<false>(&x_sums[left], x[strip], x[strip], part, &shift[left], prefetcher);
       }
-      Prefetcher prefetcher;
       prefetch(prefetcher, call.x, call.shape.inner, region.part(first + kChunk, kChunk));
       prefetcher.spread_over(strips * strips / 2 * Extent{kStrip, kStrip, kChunk}.turns());
       for_each_block([&](int i, int j, Matrix block) {

@@ -103,12 +103,21 @@ def in_place():
             holds_in_both_modes(layer, x, noise(x) + x, rows=1)
 
 
+def lines():
+    """Groups of 16 adjacent channels, with each size of block, and bands as wide as many samples allow."""
+    narrow = itertools.product([(16, 1, 139), (16, 9, 77)], ACTIVATIONS)
+    wide = [((16, 66, 1025), "silu"), ((16, 10, 1025), "relu"), ((64, 5, 1030), None)]
+    for (size, groups, samples), activation in [*narrow, *wide]:
+        layer = randomised(whiten.IterNorm(size * groups, groups, T=2, activation=activation))
+        x = features((samples, size * groups), rank=8)
+        holds_in_both_modes(layer, x, noise(x) + x, rows=11)
+
+
 def some_gradients():
     """The gate with no moments to take, and with no later pass to keep its result for."""
-    for shape, training, wanted in itertools.product(
-        [(70, 16), (3, 8, 96)], (True, False), ("dx", "dweight")
-    ):
-        layer = randomised(whiten.IterNorm(shape[1], 2, activation="silu")).train(training)
+    cases = [((70, 16), "silu"), ((70, 32), "relu"), ((3, 8, 96), "silu")]
+    for (shape, activation), training, wanted in itertools.product(cases, (True, False), ("dx", "dweight")):
+        layer = randomised(whiten.IterNorm(shape[1], 2, activation=activation)).train(training)
         x = features(shape).requires_grad_(wanted == "dx")
         expected = oracle.of(layer).step(x, noise(x), training)[wanted]
         y = layer.requires_grad_(wanted != "dx")(x)
@@ -245,6 +254,7 @@ SCENARIOS = [
     polynomials,
     streaming,
     in_place,
+    lines,
     some_gradients,
     exact_moments,
     wide_groups,
