@@ -1,4 +1,4 @@
-"""Whiten the sentence embeddings of a corpus, and plot their spectrum before and after.
+"""Whiten the sentence embeddings of a corpus, and see what that does to retrieval and to their spectrum.
 
 The corpus is a UTF-8 file with one sentence a line; by default, the sentences of Python's own manual.
 It needs transformers and matplotlib, and downloads the model (90 MB) from the Hugging Face hub.
@@ -35,10 +35,17 @@ def embed(sentences: list[str]) -> Iterator[Tensor]:
         yield torch.nn.functional.normalize(summed)
 
 
-def mean_cosine(embeddings: Tensor) -> float:
-    """Between different sentences."""
-    count, total = len(embeddings), torch.nn.functional.normalize(embeddings).sum(0)
-    return float(total @ total - count) / (count * (count - 1))
+def read_sentences(corpus: Path | None) -> list[str]:
+    """Each once, and by length, which keeps the padding short."""
+    lines = corpus.read_text(encoding="utf-8-sig").splitlines() if corpus else manual()
+    return sorted({" ".join(line.split()) for line in lines} - {""}, key=lambda line: (len(line), line))
+
+
+def recall(queries: Tensor, documents: Tensor) -> float:
+    """The share of the queries whose own document has the highest cosine."""
+    documents = torch.nn.functional.normalize(documents)
+    found = torch.cat([(part @ documents.T).argmax(1) for part in queries.split(1024)])
+    return (found == torch.arange(len(queries))).float().mean().item()
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -46,25 +53,22 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("corpus", nargs="?", type=Path)
     parser.add_argument("--out", type=Path, default="spectrum.png", help="the plot (default: %(default)s)")
     options = parser.parse_args(argv)
-    lines = options.corpus.read_text(encoding="utf-8-sig").splitlines() if options.corpus else manual()
-    sentences = sorted({line.strip() for line in lines} - {""}, key=lambda line: (len(line), line))
-    if len(sentences) < 2:
+    if len(sentences := read_sentences(options.corpus)) < 2:
         parser.error("the corpus needs at least two different sentences")
 
-    batches = list(embed(sentences))  # kept for the plot; `fit` would take the generator itself
-    whitener = whiten.Whitener().fit(batches)
-    embeddings = torch.cat(batches)
-    print(f"{len(sentences)} sentences span {whitener.rank} of {whitener.num_features} directions")
-    print(f"shrinkage {whitener.shrinkage_:.2f}; it is 0 from five sentences for each direction on")
+    documents = torch.cat(list(embed(sentences)))  # `fit` would also take the generator itself
+    queries = torch.cat(list(embed([" ".join(sentence.split()[:8:2]) for sentence in sentences])))
+    default, exact = whiten.Whitener().fit(documents), whiten.Whitener(shrinkage=0).fit(documents)
+    print(f"{len(sentences)} sentences span {default.rank} of {default.num_features} directions")
+    print(f"The default shrinkage is {default.shrinkage_:.2f}. A query is four words of its sentence.")
 
     figure = Figure(figsize=(6, 3.5), layout="constrained")
     axes = figure.subplots()
-    for name, values in {"before": embeddings, "after": whitener(embeddings)}.items():
-        spread = whiten.metrics.effective_rank(values)
-        print(f"{name}: effective rank {spread:.1f}, mean cosine {mean_cosine(values):.3f}")
-        variances = torch.linalg.eigvalsh(values.double().T.cov()).flip(0)[: whitener.rank]
-        axes.semilogy(range(1, whitener.rank + 1), variances / variances.mean(), label=name)
-    axes.set(xlabel="Principal direction", ylabel="Variance over the mean variance")
+    for name, whitener in {"unwhitened": torch.nn.Identity(), "exact": exact, "default": default}.items():
+        print(f"{name}: recall@1 {recall(whitener(queries), whitener(documents)):.3f}")
+        variances = torch.linalg.eigvalsh(whitener(documents).double().T.cov()).flip(0)[: default.rank]
+        axes.semilogy(range(1, default.rank + 1), variances / variances.mean(), label=name)
+    axes.set(xlabel="Principal direction", ylabel="Variance over the mean variance", ylim=(1e-3, 1e2))
     axes.legend(frameon=False)
     figure.savefig(options.out, dpi=150)
 

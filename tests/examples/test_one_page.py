@@ -12,7 +12,7 @@ from .support import EXAMPLES
 
 
 @pytest.mark.slow
-def test_sentence_embeddings_spread_out(tmp_path, capsys):
+def test_whitening_few_sentence_embeddings_does_retrieval_no_harm(tmp_path, capsys):
     hub = pytest.importorskip("huggingface_hub")
     pytest.importorskip("transformers")
     example = runpy.run_path(str(EXAMPLES / "sentence_embeddings.py"))
@@ -21,12 +21,12 @@ def test_sentence_embeddings_spread_out(tmp_path, capsys):
     except hub.errors.LocalEntryNotFoundError:
         pytest.skip("offline: the model is not cached and Hugging Face cannot be reached")
     corpus = tmp_path / "corpus.txt"
-    corpus.write_text("\r\n\r\n".join(sorted(set(example["manual"]()), key=len)[:80]), encoding="utf-8-sig")
+    corpus.write_text("\r\n\r\n".join(sorted(set(example["manual"]()), key=len)[:400]), encoding="utf-8-sig")
     example["main"]([str(corpus), "--out", str(tmp_path / "spectrum.png")])
 
     printed = capsys.readouterr().out
-    before, after = map(float, re.findall(r"mean cosine (\S+)", printed))
-    assert "80 sentences span 79 of 384" in printed and before > 0.1 and abs(after) < 0.02
+    unwhitened, exact, default = map(float, re.findall(r"recall@1 (\S+)", printed))
+    assert "400 sentences span 382 of 384" in printed and default >= unwhitened > 2 * exact
     assert Image.open(tmp_path / "spectrum.png").size == (900, 525)
 
 

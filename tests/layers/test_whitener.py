@@ -82,6 +82,7 @@ def test_takes_loaders_arrays_and_files(tmp_path):
         [x[:0], x[:50].numpy(), x[50:]],
         x.numpy()[::-1],
         x.tolist(),
+        [part.tolist() for part in x.split(100)],
         list(x),
         np.ma.masked_invalid(x.numpy()),
         np.asfortranarray(x.numpy()).astype(">f4"),
@@ -283,6 +284,14 @@ def test_few_samples_do_retrieval_no_harm():
 
     shrunk, plain = (recall(Whitener(shrinkage=each).fit(documents[:100])) for each in ("auto", 0))
     assert shrunk >= recall(nn.Identity()) and shrunk > 2 * plain
+
+
+@each_method
+@pytest.mark.parametrize("samples", [20, 90])
+def test_shrinkage_drowns_no_column_in_small_units(method, samples):
+    x, units = data(samples, 30).double(), torch.logspace(-6, 9, 30, dtype=torch.float64)
+    y, plain = (Whitener(method=method).fit_transform(each) for each in (x * units, x / x.std(0)))
+    assert oracle.error(y @ y.T, plain @ plain.T) < 1e-6
 
 
 def test_five_samples_for_each_direction_are_plenty():

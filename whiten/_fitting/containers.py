@@ -20,8 +20,8 @@ def is_batch(x: Any) -> bool:
     """Whether x is one array, or a list of its rows, and not a collection of batches."""
     if isinstance(x, list | tuple) and x:
         first = x[0]
-        if isinstance(first, list | tuple):
-            return not (first and getattr(first[0], "ndim", 0) > 1)  # or it is a (batch, target) pair
+        if isinstance(first, list | tuple):  # a row, unless it is a table or a (batch, target) pair
+            return not any(isinstance(v, list | tuple) or getattr(v, "ndim", False) for v in first[:1])
         return np.isscalar(first) or getattr(first, "ndim", 2) < 2
     return hasattr(x, "__array__") or hasattr(x, "toarray")
 
@@ -42,6 +42,10 @@ def unwrap(x: Any) -> Tensor | np.ndarray:
     """A tensor, or a plain array of real numbers. It shares the memory of x if it can."""
     if isinstance(x, list | tuple) and x and isinstance(x[0], Tensor):
         x = torch.stack(list(x))
+    if isinstance(x, list | tuple) and x and hasattr(x[0], "iloc"):
+        raise TypeError(
+            "input is a list of pandas rows; make a data frame of them, which aligns their labels"
+        )
     if isinstance(x, Tensor):
         return x
     if hasattr(x, "toarray"):

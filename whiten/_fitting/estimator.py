@@ -88,7 +88,8 @@ class Transformer:
     def _check_is_fitted(self) -> None:
         if not self.__sklearn_is_fitted__():
             theirs = getattr(sys.modules.get("sklearn.exceptions"), "NotFittedError", ValueError)
-            raise type("NotFittedError", (theirs, RuntimeError), {})(NOT_FITTED)
+            pickled = {"__reduce__": lambda error: (theirs, error.args)}
+            raise type("NotFittedError", (theirs, RuntimeError), pickled)(NOT_FITTED)
 
     def _framed(self, y: Any, x: Any) -> Any:
         """The output for x in the container that `set_output` or scikit-learn's `set_config` asks for."""

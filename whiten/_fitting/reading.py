@@ -59,7 +59,8 @@ class Reader:
         """Runs of the samples that count, each with its channel axis and its resolutions."""
         whole = containers.unwrap(batch)
         like = whole if isinstance(whole, Tensor) else torch.empty(()).expand(whole.shape)
-        like = like if like.is_floating_point() else torch.empty((), device=like.device).expand(like.shape)
+        if not (like.is_floating_point() or like.is_sparse):
+            like = torch.empty((), device=like.device).expand(like.shape)
         axis = checks.input_axis(like, self.channel_axis)
         self._label(containers.labels_of(batch) if axis else ())
         containers.check_width(like.shape, axis, self.width)

@@ -5,6 +5,7 @@ import numbers
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._core import checks, memory
@@ -67,88 +68,101 @@ class _Axes(NamedTuple):
     rows: Tensor | None = None  # (r, C), which whiten, where directionsᵀ/√values is not exact enough to
 
 
+class _Spread:
+    """A covariance Σ, of which rounding alone can give a direction v up to Σ vᵢ² noiseᵢ."""
+
+    def __init__(self, array: Tensor, noise: Tensor) -> None:
+        """`array` is Σ, or a factor F of Σ = FᵀF with fewer rows than columns."""
+        self.array, self.noise, self.is_factor = array, noise, len(array) < len(noise)
+        variances = array.square().sum(0) if self.is_factor else array.diagonal()
+        self.live = variances > noise
+        self.variances = variances * self.live
+
+    @classmethod
+    def of(cls, corpus: Corpus, center: bool) -> "_Spread":
+        freedom, noise = corpus.count - center, corpus.noise(center)
+        if not corpus.moments.numel():
+            return cls((corpus.samples - center * corpus.mean).div_(freedom**0.5), noise)
+        moments = corpus.moments if center else corpus.moments.addr(corpus.mean, corpus.mean)
+        return cls(moments * (corpus.count / freedom), noise)
+
+    def standardised(self) -> tuple["_Spread", Tensor]:
+        """The correlations, and each channel's factor."""
+        scale = torch.where(self.live, self.variances.rsqrt(), 0)
+        array = self.array * scale if self.is_factor else self.array * scale * scale[:, None]
+        return _Spread(array, self.noise * scale**2), scale
+
+    def shrunk(self, share: float, target: Tensor) -> "_Spread":
+        cov = (1 - share) * (self.array.T @ self.array if self.is_factor else self.array)
+        return _Spread(cov + torch.diag(share * target), self.noise * (share * target == 0))
+
+    def eigenpairs(self) -> tuple[Tensor, Tensor]:
+        values, V = torch.linalg.eigh(self.array @ self.array.T if self.is_factor else self.array)
+        own = len(self.noise) * DOUBLE * values[-1]  # the error of eigh
+        values, V = values[values > own].flip(0), V[:, values > own].flip(1)
+        V = self.array.T @ (V / values.sqrt()) if self.is_factor else V
+        real = values > self.noise @ V.square() + own
+        return (values, V) if real.all() else (values[real], V[:, real])
+
+    def principal_axes(self) -> _Axes:
+        (values, V), live = self.eigenpairs(), self.variances[self.live]
+        resolved = (values > 1e-8 * values[:1]).sum() >= min(len(live), len(self.array) - self.is_factor)
+        if resolved or live.min() > 1e-4 * live.max():
+            return _Axes(values, V)
+        # eigh is only accurate to 1e-16 of the largest variance, which hides channels in much smaller units.
+        # So whiten the standardised channels, and turn the result. Whatever the turn's error, it stays white.
+        correlations, scale = self.standardised()
+        values, V = correlations.eigenpairs()
+        U, singular, turn = _graded_svd(V * values.sqrt() * self.variances.sqrt()[:, None])
+        rows = turn @ (V / values.sqrt()).T * scale
+        # The two differ only outside the span of the data, where the first is the usual one.
+        return _Axes(
+            singular.square(), U, torch.where(singular > 1e-6 * singular[:1], U / singular, rows.T).T
+        )
+
+
 def solve(corpus: Corpus, settings: Settings) -> Fitted:
-    width, freedom = len(corpus.mean), corpus.count - settings.center
-    spread, noise = _spread(corpus, settings.center, freedom), corpus.noise(settings.center)
-    axes = _principal_axes(spread, noise)
+    spread, width, method = _Spread.of(corpus, settings.center), len(corpus.mean), settings.method
+    axes = spread.principal_axes()
     rank, kept = len(axes.values), settings.n_components or width
     if isinstance(kept, float):
-        kept = int((axes.values.cumsum(0) <= kept * axes.values.sum()).sum().clamp_max(max(rank - 1, 0))) + 1
-    share = settings.shrinkage
-    if isinstance(share, str):
-        share = shrinkage.automatic(axes.values.cpu().numpy(), width, freedom, kept)
-    eigenvalues = torch.cat([axes.values, noise.new_zeros(width - rank)])
-    ridge = share * eigenvalues.mean().item()
+        kept = int((axes.values.cumsum(0)[:-1] <= kept * axes.values.sum()).sum()) + 1
+    memory.check_fits(MATRICES * 8 * width * (kept if method == "pca" else width), corpus.mean.device, width)
+    share, target = _shrinkage(spread, axes.values, settings.shrinkage, corpus.count - settings.center, kept)
+    findings = F.pad(axes.values, (0, width - rank)), target.new_tensor(share)
 
-    if settings.method != "pca" or kept > rank:
-        memory.check_fits(
-            MATRICES * 8 * width * (kept if settings.method == "pca" else width), noise.device, width
-        )
-    if settings.method == "cholesky" or (ridge and kept > rank):
-        cov = spread if len(spread) == width else spread.T @ spread
-        cov, noise = add_to_diagonal((1 - share) * cov, ridge), noise * (not ridge)
-        if settings.method == "cholesky":
-            every = torch.ones_like(noise, dtype=torch.bool)
-            channels = every if ridge or rank == width else _independent(cov, noise)
-            matrix, inverse = _triangular(cov, channels, settings.eps)
-            return Fitted(matrix[:kept], inverse[:, :kept], eigenvalues, noise.new_tensor(share))
-        axes = _principal_axes(cov, noise)  # which now include those that the data does not span
-        variances = axes.values + settings.eps
-    else:
-        variances = (1 - share) * axes.values + ridge + settings.eps
-
-    U, root = axes.directions[:, :kept], variances[:kept].sqrt()
-    rows = (
-        (U / root).T if axes.rows is None else axes.rows[:kept] * (axes.values[:kept].sqrt() / root)[:, None]
-    )
-    if settings.method == "zca":
-        return Fitted(U @ rows, U * root @ U.T, eigenvalues, noise.new_tensor(share))
+    if method == "cholesky":
+        spread = spread.shrunk(share, target)
+        channels = spread.live if share or rank == width else _independent(spread.array, spread.noise)
+        matrix, inverse = _triangular(spread.array, channels, settings.eps)
+        return Fitted(matrix[:kept], inverse[:, :kept], *findings)
+    variances = torch.lerp(axes.values, target[0], share)
+    if share and (kept > rank or target.min() < target.max()):  # then there are more directions, or others
+        axes = spread.shrunk(share, target).principal_axes()
+        variances = axes.values
+    U, root = axes.directions[:, :kept], (variances[:kept] + settings.eps).sqrt()
+    whitening = U / root if axes.rows is None else axes.rows[:kept].T * (axes.values[:kept].sqrt() / root)
+    if method == "zca":
+        return Fitted(U @ whitening.T, U * root @ U.T, *findings)
     signs = U.gather(0, U.abs().argmax(0, keepdim=True)).sign()  # make the largest entry of each positive
-    pair = (torch.nn.functional.pad(part * signs, (0, kept - len(root))) for part in (rows.T, U * root))
-    return Fitted(next(pair).T, next(pair), eigenvalues, noise.new_tensor(share))
+    whitening, inverse = (F.pad(part * signs, (0, kept - len(root))) for part in (whitening, U * root))
+    return Fitted(whitening.T, inverse, *findings)
 
 
-def _spread(corpus: Corpus, center: bool, freedom: int) -> Tensor:
-    """The covariance or the second moment, (C, C), or a factor F of it = FᵀF that has fewer rows."""
-    if not corpus.moments.numel():
-        return (corpus.samples - center * corpus.mean).div_(freedom**0.5)
-    return (
-        corpus.moments * (corpus.count / freedom) if center else corpus.moments.addr(corpus.mean, corpus.mean)
-    )
-
-
-def _principal_axes(spread: Tensor, noise: Tensor) -> _Axes:
-    is_factor = len(spread) < len(noise)
-    variances = spread.square().sum(0) if is_factor else spread.diagonal()
-    live = variances > noise
-    values, V = _eigenpairs(spread, noise)
-    resolved = int((values > 1e-8 * values[:1]).sum())
-    if (
-        resolved >= min(int(live.sum()), len(spread) - is_factor)
-        or variances[live].min() > 1e-4 * variances.max()
-    ):
-        return _Axes(values, V)
-
-    # eigh is only accurate to 1e-16 of the largest variance, which hides channels in much smaller units. So
-    # whiten the standardised channels, and turn the result. Whatever the turn's error, it stays white.
-    scale = torch.where(live, variances.rsqrt(), 0)
-    values, V = _eigenpairs(
-        spread * scale if is_factor else spread * scale * scale[:, None], noise * scale**2
-    )
-    U, singular, turn = _graded_svd(V * values.sqrt() * (variances * scale)[:, None])
-    rows = turn @ (V / values.sqrt()).T * scale
-    # The two differ only outside the span of the data, where the first is the usual one.
-    return _Axes(singular.square(), U, torch.where(singular > 1e-6 * singular[:1], U / singular, rows.T).T)
-
-
-def _eigenpairs(spread: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    is_factor = len(spread) < len(noise)
-    values, V = torch.linalg.eigh(spread @ spread.T if is_factor else spread)
-    own = len(noise) * DOUBLE * values[-1]  # the error of eigh
-    values, V = values[values > own].flip(0), V[:, values > own].flip(1)
-    V = spread.T @ (V / values.sqrt()) if is_factor else V
-    real = values > noise @ V.square() + own
-    return (values, V) if real.all() else (values[real], V[:, real])
+def _shrinkage(
+    spread: _Spread, values: Tensor, share: float | str, freedom: int, kept: int
+) -> tuple[float, Tensor]:
+    """The s and the diagonal t of (1 − s) Σ + s diag(t)."""
+    target = spread.variances.mean().expand_as(spread.noise)
+    if not isinstance(share, str):
+        return share, target
+    share = shrinkage.automatic(values.cpu().numpy(), len(target), freedom, kept)
+    live = spread.variances[spread.live]
+    if share and kept >= len(values) and live.max() > 1e3 * live.median():
+        # The channels have different units, and one ridge for all would drown those in the smaller ones.
+        values = spread.standardised()[0].eigenpairs()[0]
+        return shrinkage.automatic(values.cpu().numpy(), len(live), freedom, len(live)), spread.variances
+    return share, target
 
 
 def _graded_svd(factor: Tensor) -> tuple[Tensor, Tensor, Tensor]:

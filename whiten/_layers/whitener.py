@@ -254,7 +254,7 @@ class Whitener(Transformer, nn.Module):
         return self._map(x, self.matrix, inverse=False)
 
     def transform(self, x: Any) -> Any:
-        """Calls the module, on scikit-learn's terms: an array has two axes or more, and `set_output` holds."""
+        """Calls the module on scikit-learn's terms: an array has two axes or more, and `set_output` holds."""
         y = self(x)
         if not isinstance(y, Tensor | fx.Proxy) and y.ndim == 1:
             raise ValueError(
@@ -371,7 +371,7 @@ class Whitener(Transformer, nn.Module):
         self._adopted = {name: stored[name] for name in stored if getattr(self, name) == unset[name]}
         if "method" not in self._adopted and stored.get("method", self.method) != self.method:
             self._adopted.pop("n_components", None)  # which means something else there
-        self.set_params(**self._adopted)
+        vars(self).update(self._adopted)
 
 
 _solve_uncompiled = compat.never_compiled(Whitener._solve_anew)  # whose first call imports the compiler
