@@ -30,14 +30,15 @@ class _Call:
     shape: torch.Size
     fingerprint: Tensor
     position: int  # in autograd's numbering: no later than the node that will trigger its recomputation
-    whitening: Tensor
+    whitening: Tensor | None  # None once it has been let go
     repeated_by: tuple[int, int] | None = None
 
 
 @dataclass
 class _History:
     calls: list[weakref.ref[_Call]] = field(default_factory=list)  # oldest first
-    reentrant: deque[_Call] = field(default_factory=deque)  # which have no graph to keep them alive
+    # The latest of those that have no graph to keep them alive.
+    reentrant: deque[_Call] = field(default_factory=lambda: deque(maxlen=_REENTRANT_CALLS))
 
     def pending(self) -> list[_Call]:
         return [call for reference in self.calls if (call := reference()) is not None]
@@ -68,7 +69,7 @@ def whiten(
     assert whitening is not None
     if torch.compiler.is_compiling():
         stepped = _read_once(whitening)
-        y = run(recipe, x, weight, bias, Buffers._make([buffers.mean, stepped, *buffers[2:]]), hyper, fused)
+        y = run(recipe, x, weight, bias, Buffers(buffers.mean, stepped, *buffers[2:]), hyper, fused)
         whitening.detach().copy_(stepped)
         return y
     if isinstance(x, Tensor) and x.numel() == 0 and recipe.source is not Source.RANKS:
@@ -87,9 +88,12 @@ def whiten(
 
 def _record(call: _Call, y: Tensor, whitening: Tensor) -> None:
     history = _histories.setdefault(whitening, _History())
-    waiting = [earlier for earlier in history.pending() if earlier.repeated_by is None]
-    history.calls = [weakref.ref(each) for each in (*waiting, call)]
-    history.reentrant = deque([each for each in history.reentrant if each in waiting], _REENTRANT_CALLS)
+    # A reentrant call that has been repeated is over, unless its graph was retained. Its record stays, so
+    # that a second backward cannot take a later call with the same input for it.
+    for earlier in history.reentrant:
+        if earlier.repeated_by is not None:
+            earlier.whitening = None
+    history.calls = [weakref.ref(each) for each in (*history.pending(), call)]
     if compat.in_function_forward():
         history.reentrant.append(call)
     elif (hook := compat.checkpoint_hook()) is not None:  # every tensor that the checkpoint dropped holds it
@@ -103,8 +107,8 @@ def _recall(x: Tensor, whitening: Tensor) -> Tensor:
     calls = [call for call in _histories.get(whitening, _History()).pending() if call.shape == x.shape]
     if len(calls) > 0:
         fingerprint = _fingerprint(x)
-        distances = [(call.fingerprint - fingerprint).abs().sum() for call in calls]
-        *found, scale = torch.stack([*distances, fingerprint.abs().sum()]).tolist()
+        others = torch.stack([*(call.fingerprint for call in calls), torch.zeros_like(fingerprint)])
+        *found, scale = (others - fingerprint).abs().sum(1).tolist()
         best = min(min(found), _TOLERANCE * scale)
         calls = [call for call, distance in zip(calls, found, strict=True) if distance <= best]
 
@@ -120,6 +124,11 @@ def _recall(x: Tensor, whitening: Tensor) -> Tensor:
         raise RuntimeError(
             "SWBN is being recomputed during backward, but none of its pending calls (if reentrant, the last "
             f"{_REENTRANT_CALLS}) had this input, so the matrix that it used is unknown. {_REMEDY}"
+        )
+    if calls[0].whitening is None:
+        raise RuntimeError(
+            "SWBN has been called since the first backward through this reentrant checkpoint, and no longer "
+            "has the matrix that it used. Pass use_reentrant=False."
         )
     calls[0].repeated_by = now
     return calls[0].whitening

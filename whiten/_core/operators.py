@@ -137,7 +137,7 @@ def whiten(
         x, weight, bias, *buffers, *numbers, _text(Recipe, _literal(choices))
     )
     changes = _changes(recipe, present)
-    return y, Buffers._make([value if changed else None for value, changed in zip(new, changes, strict=True)])
+    return y, Buffers(*[value if changed else None for value, changed in zip(new, changes, strict=True)])
 
 
 def _copies(x: Tensor, buffers: Any, choices: _Choices) -> list[Tensor]:

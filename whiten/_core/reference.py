@@ -21,10 +21,8 @@ def whiten(
     hyper: Hyperparameters,
 ) -> tuple[Tensor, Buffers]:
     """The output, and the new value of each buffer that this call changes."""
-    channels_last = x.movedim(recipe.axis, -1)
     groups, size = recipe.groups, x.shape[recipe.axis] // recipe.groups
-    X = channels_last.flatten(0, -2).unflatten(1, (groups, size)).transpose(0, 1)  # (G, m, c)
-    X = X.to(working_dtype(x, recipe.state_dtype(x.dtype)))
+    X = by_group(x, recipe).to(working_dtype(x, recipe.state_dtype(x.dtype)))
 
     if recipe.solver is None:
         assert buffers.mean is not None
@@ -32,7 +30,7 @@ def whiten(
         # A copy, since a later training step changes the buffer that autograd would have saved.
         W, updated = running_matrix(buffers, hyper.eps).to(X.dtype, copy=True), Buffers()
     else:
-        Xc, *moments = ranks.centre(X, recipe.process_group) if recipe.source is Source.RANKS else _centre(X)
+        Xc, *moments = ranks.centre(X, recipe.process_group) if recipe.source is Source.RANKS else centre(X)
         W, updated = _solve(recipe.solver, moments, buffers, hyper)
         if X.shape[1] == 0:  # W is NaN if no rank has a sample, and the weight's gradient would be too
             W = W.nan_to_num()
@@ -44,11 +42,17 @@ def whiten(
         Y = Y + bias.to(Y.dtype).reshape(groups, 1, size)
     if recipe.activation:
         Y = F.relu(Y) if recipe.activation == "relu" else F.silu(Y)
-    y = Y.transpose(0, 1).reshape(channels_last.shape).movedim(-1, recipe.axis)
+    y = Y.transpose(0, 1).reshape(x.movedim(recipe.axis, -1).shape).movedim(-1, recipe.axis)
     # In the dtype and memory format of x, and not a view, so that an in-place operation may follow.
     if compat.in_function_transform():  # vmap may have batched the buffers, and not x
         return torch.zeros_like(x) + y.to(x.dtype), updated
     return torch.empty_like(x).copy_(y), updated
+
+
+def by_group(x: Tensor, recipe: Recipe) -> Tensor:
+    """The samples, (G, m, c)."""
+    size = x.shape[recipe.axis] // recipe.groups
+    return x.movedim(recipe.axis, -1).flatten(0, -2).unflatten(1, (recipe.groups, size)).transpose(0, 1)
 
 
 def running_matrix(buffers: Buffers, eps: float) -> Tensor:
@@ -60,7 +64,7 @@ def running_matrix(buffers: Buffers, eps: float) -> Tensor:
     return (var.to(torch.promote_types(var.dtype, torch.float32)) + eps).rsqrt() * buffers.matrix.mT
 
 
-def _centre(X: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def centre(X: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Xc, the sample count, the mean (G, 1, c) and the covariance."""
     shift = X.detach().mean(1, keepdim=True)  # rounded; what it misses of a large mean is delta
     shifted = X - shift
@@ -74,7 +78,10 @@ def _solve(
 ) -> tuple[Tensor, Buffers]:
     (count, mean, cov), matrix = moments, buffers.matrix
     v = cov.diagonal(dim1=1, dim2=2)
-    finite = v.sum(1).isfinite()
+    # What overflows at the precision of the running statistics is bad too, though the solver's is higher.
+    kept = cov.dtype if buffers.mean is None else torch.promote_types(buffers.mean.dtype, torch.float32)
+    finite = v.sum(1).to(kept).isfinite()
+    cov = torch.where(finite.view(-1, 1, 1), cov, torch.nan)
     share = torch.where(finite, hyper.share(count, buffers.batches), 0)
     if solver.owns_matrix:
         assert matrix is not None

@@ -65,7 +65,7 @@ def _whiten(
     dtype = torch.promote_types(x.dtype, torch.float32)
     dtypes = dtype, dtype, dtype, recipe.state_dtype(x.dtype), dtype, dtype, torch.int64
     x, weight, bias = compat.written_out(x), _plain(weight), _plain(bias)
-    plain = Buffers._make([_plain(*pair) for pair in zip(buffers, dtypes, strict=True)])
+    plain = Buffers(*[_plain(buffer, kind) for buffer, kind in zip(buffers, dtypes, strict=True)])
     if signature is None or not all(map(operator.is_, plain, buffers)):
         y, updated = operators.whiten(recipe, x, weight, bias, plain, hyper)
         _store(buffers, updated)

@@ -37,7 +37,7 @@ class Decorrelation(Whitening):
 
     def _running(self, buffers: dict[str, Any] | None = None) -> Running:
         buffers = self._buffers if buffers is None else buffers
-        return Running._make([buffers.get(name) for name in running.NAMES])
+        return Running(*[buffers.get(name) for name in running.NAMES])
 
     # Every way to `running_wm` solves it first
 

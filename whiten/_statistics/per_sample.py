@@ -25,13 +25,13 @@ def whiten(
             f"positions, got shape {tuple(x.shape)} with channel_axis={recipe.axis}"
         )
     if x.numel() == 0:
-        return by_batch(recipe._replace(source=Source.BATCH), x, weight, bias, *others)
+        return by_batch(_of_batch(recipe, recipe.groups, axis), x, weight, bias, *others)
     samples, planes = int(x.shape[0]), x.movedim(axis, 1)
     if x.numel() == samples * x.shape[axis]:
         raise ValueError(f"Expected more than 1 position in each sample, got input size {tuple(x.shape)}")
     weight, bias = (None if p is None else p.repeat(samples, *[1] * (p.dim() - 1)) for p in (weight, bias))
 
-    recipe = recipe._replace(source=Source.BATCH, groups=samples * recipe.groups, axis=1)
+    recipe = _of_batch(recipe, samples * recipe.groups, 1)
     if x.stride(axis) == 1:  # no strides merge the samples with these channels, so whole rows are moved
         rows = planes.flatten(2).permute(2, 0, 1)
         y = by_batch(recipe, rows.flatten(1), weight, bias, *others).view(rows.shape).permute(1, 2, 0)
@@ -39,3 +39,8 @@ def whiten(
         y = by_batch(recipe, planes.flatten(2).flatten(0, 1)[None], weight, bias, *others)
     y = y.reshape(planes.shape).movedim(1, axis)
     return y if y.stride() == x.stride() else torch.empty_like(x).copy_(y)
+
+
+def _of_batch(recipe: Recipe, groups: int, axis: int) -> Recipe:
+    """Without `_replace`, which older compilers cannot trace."""
+    return Recipe(recipe.solver, Source.BATCH, groups, axis, activation=recipe.activation)

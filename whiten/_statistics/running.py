@@ -32,8 +32,8 @@ _compared = WeakIdKeyDictionary()  # an accelerator's checksum → all that the 
 
 def checksum(cov: Tensor, power: Tensor) -> Tensor:
     """A sum of the bits, which is the same on every device and after a cast to float64."""
-    bits = cov.detach().float().view(torch.int32).sum((-2, -1), dtype=torch.int32)
-    return bits.long() + power.detach().float().view(torch.int32)
+    cov, power = (tensor.detach().float().resolve_neg().view(torch.int32) for tensor in (cov, power))
+    return cov.sum((-2, -1), dtype=torch.int32).long() + power
 
 
 def refresh(running: Running, solver: Solver, eps: float) -> None:

@@ -27,7 +27,7 @@ def _solve(call: Call, state: State) -> None:
     """The running statistics are left to `_apply`, which has the output whose power they need."""
     problem, solver = call.problem, call.problem.solver
     assert isinstance(solver, NewtonSchulz) and call.cov is not None
-    call.scratch = screen(problem, call.cov)
+    call.scratch = screen(call, call.cov)
     solver.normalise(call.cov, problem.size, call.hyper.eps, state)
     # Centred samples leave the vector of ones an eigenvalue of e, whose gain would only amplify rounding.
     # No result depends on that eigenvalue, so it is raised by 1/m.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..._core.problem import Problem, Source
+from ..._core.problem import Source
 from ..._core.stages import Call, State
 from ..._solvers.matrices import diagonal
 from .moments import cross_moment, split
@@ -14,10 +14,9 @@ def forward(call: Call, state: State) -> None:
     assert call.cov is not None
     solver, buffers = call.problem.solver, call.buffers
     state.clear_padding()
-    update = Update(call, state, screen(call.problem, call.cov))
-    cov = (
-        call.cov if buffers.cov is None and buffers.var is None else call.cov.clone()
-    )  # solving may spoil it
+    update = Update(call, state, screen(call, call.cov))
+    is_kept = buffers.cov is not None or buffers.var is not None
+    cov = call.cov.clone() if is_kept else call.cov  # solving may spoil it
     own = None if buffers.matrix is None else buffers.matrix.to(cov.dtype)
     W, learnt = solver.solve(call.cov, own, call.hyper, state)
     if learnt is not None:
@@ -66,12 +65,14 @@ def whole_batch(call: Call) -> Tensor | None:
     return call.sums if call.problem.recipe.source is Source.BATCH else call.total
 
 
-def screen(problem: Problem, cov: Tensor) -> Tensor | None:
+def screen(call: Call, cov: Tensor) -> Tensor | None:
     """Which groups have a finite total variance, or None if all are known to. The others' `cov` becomes NaN.
 
-    An overflow would otherwise pass for an output of zeros.
+    An overflow would otherwise pass for an output of zeros. One at the precision of the running statistics
+    counts too, where the solver's is higher.
     """
-    finite = diagonal(cov).sum(1).to(problem.state_dtype).isfinite()
+    mean = call.buffers.mean
+    finite = diagonal(cov).sum(1).to(call.problem.state_dtype if mean is None else mean.dtype).isfinite()
     if finite.is_cpu and finite.all():  # a branch costs nothing here, and saves passes over c × c
         return None
     cov.masked_fill_(~finite.view(-1, 1, 1), torch.nan)
