@@ -56,7 +56,9 @@ class Decorrelation(Whitening):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "running_wm":  # or the old covariance would be solved over the new matrix
+            is_cast = _is_cast_of(value, self._buffers.get(name))  # perhaps of a stale one, from `buffers()`
             self._refresh()
+            value = self.get_buffer(name).to(value) if is_cast else value
         super().__setattr__(name, value)
 
     def train(self, mode: bool = True) -> Any:
@@ -145,6 +147,14 @@ class Decorrelation(Whitening):
         self._buffers.pop("colouring", None)
         if prefix + "colouring" in state_dict:
             self._keep_correlations()
+
+
+def _is_cast_of(value: Any, buffer: Tensor | None) -> bool:
+    """Whether `value` is the buffer in another dtype or on another device."""
+    if not all(isinstance(t, Tensor) and compat.has_memory(t) and not t.is_meta for t in (value, buffer)):
+        return False
+    assert buffer is not None
+    return (cast := buffer.to(value)) is not buffer and torch.equal(cast, value)
 
 
 @compat.constant_when_compiled
