@@ -1,17 +1,17 @@
 """Which path is taken, what is said about it, and `whiten check`."""
 
 import re
-import subprocess
 import sys
 import warnings
 from types import SimpleNamespace
 from unittest import mock
 
+import cuda_on_cpu
 import pytest
 import torch
-from cases import assert_within, errors, features
-from kernels_on_cpu import kernels_on_cpu, pretended_gpu
-from planning import problem_of
+from cases import assert_within, errors, features, step
+from kernels_on_cpu import pretended_gpu
+from planning import call_on, planned
 
 import whiten
 from whiten import _backends, _cli
@@ -80,7 +80,7 @@ def test_a_gpu_without_kernels_is_told_once_why_and_gets_the_right_result(card, 
     ],
 )
 def test_a_tensor_beyond_the_kernels_is_told_why(card, shape, strides, message):
-    problem = problem_of(torch.empty_strided(shape, strides, device="meta"))
+    problem, _ = call_on(torch.empty_strided(shape, strides, device="meta"))
     with pytest.warns(RuntimeWarning, match=message):
         _backends.report(cuda.declines(problem, Stage.MOMENTS))
 
@@ -113,27 +113,24 @@ def test_the_cpu_is_told_which_path_it_takes_and_why(supported, capability, desc
         assert _backends.describe("cpu", torch.float64).startswith("portable")
 
 
-def test_the_cpu_needs_neither_triton_nor_a_warning(tmp_path):
-    script = (
-        "import sys; sys.modules['triton'] = None; import warnings, torch, whiten;"
-        "warnings.simplefilter('error');"
-        "whiten.IterNorm(fused=True)(torch.randn(9, 4)).sum().backward();"
-        "print([name for name in sys.modules if name.startswith(('triton.', 'whiten._C'))])"
-    )
-    result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert result.stdout.strip() == "[]", result.stderr
+@pytest.mark.parametrize("torch_path", ["native"], indirect=True)
+@pytest.mark.parametrize("activation", [None, "relu", "silu"])
+@pytest.mark.parametrize("kind", [whiten.IterNorm, whiten.SWBN, whiten.ZCANorm, whiten.CholeskyNorm])
+def test_no_ordinary_call_falls_back_from_the_cpu_extension(torch_path, monkeypatch, kind, activation):
+    """Or the tests on the path `native` would be those of the portable one."""
+    monkeypatch.setenv("WHITEN_BACKEND", "kernels")
+    for shape in [(40, 8), (12, 66)]:
+        layer, x = kind(shape[1], activation=activation), features(shape)
+        assert all(step(layer.train(training), x, x)["dx"].isfinite().all() for training in (True, False))
 
 
 @pytest.mark.parametrize(
     ("kind", "shape", "most"),
     [(whiten.IterNorm, (40, 100), 15), (whiten.IterNorm, (4, 64, 3, 3), 4), (whiten.SWBN, (4, 64, 3, 3), 4)],
 )
-@pytest.mark.skipif(torch.cuda.is_available(), reason="counts launches in the interpreter")
-def test_forward_launch_counts(monkeypatch, kind, shape, most):
-    monkeypatch.setenv("WHITEN_BACKEND", "kernels")
-    with kernels_on_cpu() as launches:
-        kind(shape[1])(features(shape))
-    assert 0 < len(launches) <= most
+@cuda_on_cpu.needs_source
+def test_forward_launch_counts(kind, shape, most):
+    assert 0 < len(planned(kind(shape[1], activation="relu"), features(shape)).forward) <= most
 
 
 def test_check_passes_and_names_the_path(capsys):
@@ -141,11 +138,8 @@ def test_check_passes_and_names_the_path(capsys):
         warnings.simplefilter("error", RuntimeWarning)
         assert _cli.main(["check"]) == 0
     output = capsys.readouterr().out
-    assert (
-        f"torch {torch.__version__}" in output
-        and _backends.describe("cpu") in output
-        and "MISMATCH" not in output
-    )
+    assert f"torch {torch.__version__}" in output and _backends.describe("cpu") in output
+    assert "MISMATCH" not in output
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import inspect
 from unittest import mock
 
 import pytest
-from cases import assert_same, features, noise, randomised, step
+from cases import assert_same, features, noise, randomised, step, uninterpreted
 from other_solvers import in_float64
 
 import whiten
@@ -43,14 +43,20 @@ def without_the_reference():
         yield
 
 
+@pytest.mark.slow_if_interpreted
 @pytest.mark.parametrize("kind", LAYERS)
 @pytest.mark.parametrize(
-    ("shape", "affine"), [((40, 6), True), ((40, 6), "dense"), ((9, 65), True), ((140, 130), True)], ids=str
+    ("shape", "affine"),
+    [
+        ((40, 6), True),
+        uninterpreted((40, 6), "dense"),
+        uninterpreted((9, 65), True),
+        uninterpreted((140, 130), True),
+    ],
+    ids=str,
 )
 def test_a_fused_layer_needs_none_of_it(fused_path, kind, shape, affine):
-    if fused_path.name == "kernels" and shape[1] > 128:
-        shape = 70, 65  # which is tiled already, and takes the interpreter a quarter of the time
-    layer = randomised(fused_path.layer(kind, shape[1], eps=0.1, affine=affine))
+    layer = randomised(fused_path.layer(kind, shape[1], eps=0.1, affine=affine, activation="silu"))
     x = samples_for(kind, shape)
     for training in (True, False):
         expected = in_float64(layer.train(training), x, noise(x))

@@ -19,7 +19,7 @@ LAYERS = {
     "swbn": partial(whiten.SWBN, alpha=0.01),
     "zca": whiten.ZCANorm,
 }
-each_layer = pytest.mark.parametrize("kind", LAYERS.values(), ids=LAYERS)
+both_ways = pytest.mark.parametrize("fused", [True, pytest.param(False, marks=pytest.mark.slow)])
 
 
 @pytest.fixture(autouse=True)
@@ -27,10 +27,29 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-@each_layer
-def test_one_graph_trains_at_every_batch_size(bare_path, kind):
+@pytest.mark.parametrize(
+    ("bare_path", "name"),
+    [
+        ("reference", "iter_norm"),
+        ("native", "iter_norm"),
+        ("native", "swbn"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("reference", "swbn"),
+                ("reference", "zca"),
+                ("portable", "zca"),
+                ("kernels", "iter_norm"),
+            ]
+        ),
+        *(pytest.param("cuda", name, marks=pytest.mark.gpu) for name in LAYERS),
+    ],
+    indirect=["bare_path"],
+)
+def test_one_graph_trains_at_every_batch_size(bare_path, name):
     """The batches lie on both sides of m = c."""
-    layer, counter = randomised(bare_path.layer(kind, 66)), CompileCounterWithBackend("aot_eager")
+    layer = randomised(bare_path.layer(LAYERS[name], 66, activation="silu"))
+    counter = CompileCounterWithBackend("aot_eager")
     exact = oracle.of(layer)
     layer.compile(fullgraph=True, dynamic=True, backend=counter)
     assert_within(errors(layer, features((20, 66)), exact=exact), 1e-5)
@@ -41,6 +60,18 @@ def test_one_graph_trains_at_every_batch_size(bare_path, kind):
     assert_within(errors(layer.eval(), features((20, 66)), exact=exact), 1e-5)
 
 
+@both_ways
+@pytest.mark.parametrize(
+    "kind",
+    [partial(whiten.CholeskyNorm, shrinkage=0.1), partial(whiten.ZCANorm, solver="newton_schulz")],
+    ids=["cholesky", "scaled steps"],
+)
+def test_a_solvers_numbers_survive_dynamic_shapes(kind, fused):
+    layer = randomised(kind(8, 2, fused=fused))
+    layer.compile(fullgraph=True, dynamic=True, backend="aot_eager" if fused else "eager")
+    assert_within(errors(layer, features((40, 8), 16)), 1e-5)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "bare_path", ["portable", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
@@ -48,6 +79,7 @@ def test_one_graph_trains_at_every_batch_size(bare_path, kind):
 def test_inductor(bare_path):
     eager = nn.Sequential(
         *(randomised(bare_path.layer(kind, 8, 2)) for kind in reversed(LAYERS.values())),
+        bare_path.layer(LAYERS["iter_norm"], 8, activation="silu"),
         nn.ReLU(inplace=True),
     )
     compiled = copy.deepcopy(eager)
@@ -58,7 +90,7 @@ def test_inductor(bare_path):
         torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("fused", [True, False])
+@both_ways
 def test_an_alpha_schedule_does_not_recompile_at_every_step(fused):
     layer, counter = whiten.SWBN(8, fused=fused), CompileCounterWithBackend("aot_eager")
     exact = oracle.of(layer)
@@ -69,13 +101,13 @@ def test_an_alpha_schedule_does_not_recompile_at_every_step(fused):
     assert counter.frame_count <= 3
 
 
-@each_layer
+@pytest.mark.parametrize("kind", [whiten.IterNorm, whiten.SWBN])
 def test_a_lazy_layer_compiles(kind):
     model, x = nn.Sequential(kind()), features((20, 8))
     assert oracle.error(torch.compile(model, fullgraph=True, backend="aot_eager")(x), kind(8)(x)) < 1e-6
 
 
-@pytest.mark.parametrize("fused", [True, False])
+@both_ways
 def test_compiled_under_autocast(fused):
     layer = randomised(whiten.IterNorm(8, fused=fused))
     layer.compile(fullgraph=True, backend="aot_eager")
@@ -93,7 +125,7 @@ class TwoViews(nn.Module):
         return self.call(self.block, x) * self.call(self.block, x.square())
 
 
-@pytest.mark.parametrize("fused", [True, False])
+@both_ways
 def test_checkpointing_inside_a_compiled_function(fused):
     layer, x = whiten.IterNorm(8, T=2, fused=fused), features((20, 8), rank=8)
     plain = TwoViews(copy.deepcopy(layer), lambda block, x: block(x))
@@ -102,7 +134,7 @@ def test_checkpointing_inside_a_compiled_function(fused):
     assert_same(step(saving, x, noise(x)), step(plain, x, noise(x)), 1e-5)
 
 
-@pytest.mark.parametrize("fused", [True, False])
+@both_ways
 @pytest.mark.parametrize("outermost", ["checkpoint", "compile"])
 def test_recomputing_a_compiled_swbn_is_refused(fused, outermost):
     layer, x = whiten.SWBN(8, fused=fused), features((20, 8)).requires_grad_()
@@ -116,10 +148,10 @@ def test_recomputing_a_compiled_swbn_is_refused(fused, outermost):
 
 
 OPERATORS = {  # the layer, its groups, the input's shape and whether it trains
-    "iter_norm": (partial(whiten.IterNorm, T=1), 2, (3, 8, 5), True),
+    "iter_norm": (partial(whiten.IterNorm, T=1, activation="silu"), 2, (3, 8, 5), True),
     "iter_norm_samples": (partial(whiten.IterNorm, T=1), 1, (6, 66), True),
     "swbn": (LAYERS["swbn"], 2, (9, 8), True),
-    "running": (whiten.IterNorm, 2, (9, 8), False),
+    "running": (partial(whiten.IterNorm, activation="relu"), 2, (9, 8), False),
     "zca": (whiten.ZCANorm, 2, (9, 8), True),
 }
 
@@ -136,9 +168,15 @@ class Arguments(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "bare_path", ["portable", "native", "kernels", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+    ("bare_path", "name"),
+    [
+        *(("native", name) for name in OPERATORS),
+        ("kernels", "iter_norm_samples"),  # whose state is padded
+        *(pytest.param("cuda", name, marks=pytest.mark.gpu) for name in OPERATORS),
+    ],
+    indirect=["bare_path"],
 )
 def test_opcheck(bare_path, name):
     kind, groups, shape, training = OPERATORS[name]
@@ -152,16 +190,15 @@ def test_opcheck(bare_path, name):
     torch.library.opcheck(backward, [a.detach() if torch.is_tensor(a) else a for a in arguments.of[backward]])
 
 
-def evaluated_model(fused):
-    model = nn.Sequential(*(randomised(kind(8, 2, fused=fused)) for kind in LAYERS.values()))
+def evaluated_model():
+    model = nn.Sequential(*(randomised(kind(8, 2)) for kind in LAYERS.values()))
     model(features((6, 8, 3, 3), rank=8))
-    return model.append(whiten.IterNorm(8, track_running_stats=False, fused=fused)).eval()
+    return model.append(whiten.IterNorm(8, track_running_stats=False, activation="silu")).eval()
 
 
-@pytest.mark.parametrize("fused", [True, False])
-@pytest.mark.parametrize("strict", [True, False])
-def test_export_needs_no_operator_of_ours(fused, strict):
-    model, x = evaluated_model(fused), features((7, 8, 3, 3))
+@pytest.mark.parametrize("strict", [pytest.param(True, marks=pytest.mark.slow), False])
+def test_export_needs_no_operator_of_ours(strict):
+    model, x = evaluated_model(), features((7, 8, 3, 3))
     program = torch.export.export(
         model, (x[:3],), dynamic_shapes=({0: torch.export.Dim("batch")},), strict=strict
     )
@@ -173,7 +210,7 @@ def test_export_needs_no_operator_of_ours(fused, strict):
 def test_onnx():
     import onnxruntime
 
-    model, x = evaluated_model(fused=True).append(whiten.SWBN(8, fused=False)).eval(), features((7, 8, 3, 3))
+    model, x = evaluated_model().append(whiten.SWBN(8, fused=False)).eval(), features((7, 8, 3, 3))
     shapes = ({0: torch.export.Dim("batch")},)
     program = torch.onnx.export(
         model, (x[:3],), input_names=["x"], dynamic_shapes=shapes, dynamo=True, verbose=False

@@ -1,10 +1,8 @@
 """`recalibrate`, `convert_sync`, DDP and FSDP on two gloo processes that talk over loopback."""
 
 import copy
-import datetime
-import os
-import sys
 
+import gloo
 import pytest
 import torch
 import torch.distributed as dist
@@ -23,8 +21,15 @@ def data():
     return torch.randn(24, 4).cumsum(1).double() + torch.linspace(-2, 3, 24)[:, None]
 
 
+def solved_buffers(model):
+    """But for the checksums, which differ with the last bit."""
+    training = model.training
+    model.eval().train(training)
+    return [buffer for name, buffer in model.named_buffers() if not name.endswith("checksum")]
+
+
 def assert_same_buffers(found, expected):
-    torch.testing.assert_close(list(found.buffers()), list(expected.buffers()), rtol=1e-8, atol=1e-8)
+    torch.testing.assert_close(solved_buffers(found), solved_buffers(expected), rtol=1e-8, atol=1e-8)
 
 
 def recalibrate_covers_all_ranks_whatever_their_batch_counts(rank):
@@ -117,22 +122,21 @@ def fsdp_trains_and_recalibrates_as_one_process(rank):
             assert_same_buffers(sharded, single)
 
 
-def run_rank(rank, store):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    dist.init_process_group("gloo", store.as_uri(), datetime.timedelta(minutes=3), world_size=2, rank=rank)
-    recalibrate_covers_all_ranks_whatever_their_batch_counts(rank)
-    recalibrate_reaches_a_layer_that_one_rank_alone_runs(rank)
-    recalibrate_keeps_to_its_group(rank)
-    a_failure_on_one_rank_is_undone_on_both(rank)
-    convert_sync_trains_as_one_process(rank)
-    timms_distribute_bn_needs_convert_sync(rank)
-    fsdp_trains_and_recalibrates_as_one_process(rank)
-    dist.destroy_process_group()
+def with_its_rank(check):
+    check(dist.get_rank())
 
 
-@pytest.mark.slow
-def test_two_ranks(tmp_path):
-    pytest.importorskip("timm")
-    torch.multiprocessing.spawn(run_rank, (tmp_path / "store",), nprocs=2)
+@pytest.mark.parametrize(
+    "check",
+    [
+        recalibrate_covers_all_ranks_whatever_their_batch_counts,
+        recalibrate_reaches_a_layer_that_one_rank_alone_runs,
+        recalibrate_keeps_to_its_group,
+        a_failure_on_one_rank_is_undone_on_both,
+        convert_sync_trains_as_one_process,
+        pytest.param(timms_distribute_bn_needs_convert_sync, marks=pytest.mark.slow),
+        pytest.param(fsdp_trains_and_recalibrates_as_one_process, marks=pytest.mark.slow),
+    ],
+)
+def test_on_two_ranks(check, tmp_path):
+    gloo.run(with_its_rank, 2, tmp_path, check)

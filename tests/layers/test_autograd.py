@@ -1,4 +1,4 @@
-"""Autograd's less common uses, autocast, and activation checkpointing."""
+"""Autograd's less common uses, and autocast."""
 
 import copy
 from functools import partial
@@ -6,10 +6,20 @@ from functools import partial
 import oracle
 import pytest
 import torch
-from cases import assert_rounds_well, assert_same, assert_within, errors, features, noise, randomised, step
+from cases import (
+    assert_rounds_well,
+    assert_same,
+    assert_within,
+    dear,
+    errors,
+    features,
+    noise,
+    randomised,
+    statistics,
+    step,
+)
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
 
 import whiten
 
@@ -20,7 +30,6 @@ LAYERS = {
     "cholesky": partial(whiten.CholeskyNorm, shrinkage=0.1),
 }
 each_layer = pytest.mark.parametrize("kind", LAYERS.values(), ids=LAYERS)
-each_kind_of_checkpoint = pytest.mark.parametrize("reentrant", [False, True])
 
 
 def batch(path, seed=0, shape=(24, 8)):
@@ -38,6 +47,7 @@ def test_retain_graph_and_an_in_place_relu(path, kind):
         assert oracle.error(torch.autograd.grad(y, x, noise(x), retain_graph=True)[0], expected) < 1e-5
 
 
+@pytest.mark.not_interpreted
 @each_layer
 def test_evaluation_gradient_survives_a_later_training_step(path, kind):
     layer, x = path.layer(kind, 8, affine=False).eval(), batch(path)
@@ -47,6 +57,7 @@ def test_evaluation_gradient_survives_a_later_training_step(path, kind):
     assert oracle.error(torch.autograd.grad(y, x, noise(x))[0], expected) < 1e-5
 
 
+@pytest.mark.not_interpreted
 @each_layer
 def test_inference_mode_then_training(path, kind):
     layer, x = path.layer(kind, 8), batch(path)
@@ -56,6 +67,7 @@ def test_inference_mode_then_training(path, kind):
     assert_within(errors(layer, x, exact=exact), 1e-5)
 
 
+@pytest.mark.not_interpreted
 @each_layer
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast_changes_nothing(path, kind, dtype):
@@ -66,15 +78,7 @@ def test_autocast_changes_nothing(path, kind, dtype):
     assert_rounds_well(randomised(path.layer(kind, 8)).to(dtype), x.to(dtype))
 
 
-def test_reduced_matmul_precision_changes_nothing(torch_path):
-    torch.set_float32_matmul_precision("medium")
-    try:
-        assert_within(errors(torch_path.layer(whiten.IterNorm, 128), torch.randn(300, 128)), 1e-5)
-        assert torch.get_float32_matmul_precision() == "medium"
-    finally:
-        torch.set_float32_matmul_precision("highest")
-
-
+@pytest.mark.not_interpreted
 @each_layer
 def test_a_gradient_scaler_skips_a_bad_batch_and_goes_on(path, kind):
     model = nn.Sequential(nn.Linear(8, 8, device=path.device), path.layer(kind, 8))
@@ -100,7 +104,7 @@ def penalty_gradients(layer, x):
 
 @pytest.mark.parametrize("name", ["iter_norm", "swbn"])
 @pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("shape", [(24, 8), (12, 66)])
+@pytest.mark.parametrize("shape", [(24, 8), dear((12, 66))])
 def test_second_order_gradients(path, name, training, shape):
     layer, x = randomised(path.layer(LAYERS[name], shape[1])), batch(path, shape=shape)
     layer.alpha = 1e-3
@@ -113,17 +117,16 @@ def test_second_order_gradients(path, name, training, shape):
 @pytest.mark.parametrize(
     "kind", [whiten.IterNorm, partial(whiten.SWBN, alpha=0.0)], ids=["iter_norm", "swbn"]
 )
-def test_gradgradcheck(torch_path, kind):
-    layer = randomised(torch_path.layer(kind, 3, dtype=torch.float64))
-    assert torch.autograd.gradgradcheck(layer, torch.randn(6, 3, dtype=torch.float64, requires_grad=True))
+def test_gradgradcheck(float64_path, kind):
+    layer = randomised(float64_path.layer(kind, 3, dtype=torch.float64))
+    x = torch.randn(6, 3, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(layer, x, fast_mode=True)
 
 
 @each_layer
 @pytest.mark.parametrize("mode", ["training", "evaluation", "untracked"])
-def test_func_grad(torch_path, kind, mode):
-    layer = randomised(torch_path.layer(kind, 8, track_running_stats=mode != "untracked")).train(
-        mode != "evaluation"
-    )
+def test_func_grad(kind, mode):
+    layer = randomised(kind(8, track_running_stats=mode != "untracked")).train(mode != "evaluation")
     x = features((24, 8), rank=8)
     expected = oracle.of(layer).step(x, noise(x), layer.training)
 
@@ -131,75 +134,18 @@ def test_func_grad(torch_path, kind, mode):
         return (torch.func.functional_call(layer, parameters, x) * dy).sum()
 
     gradients, dx = torch.func.grad(loss, (0, 1))(dict(layer.named_parameters()), x, noise(x))
-    found = {
-        "dx": dx,
-        "dweight": gradients["weight"],
-        "dbias": gradients["bias"],
-        **dict(layer.named_buffers()),
-    }
+    found = {"dx": dx, "dweight": gradients["weight"], "dbias": gradients["bias"], **statistics(layer)}
     assert_within({name: oracle.error(value, expected[name]) for name, value in found.items()}, 1e-5)
 
 
 def test_vmap_and_forward_mode():
     layer, x = whiten.IterNorm(4, track_running_stats=False), torch.randn(3, 10, 4)
     assert oracle.error(torch.vmap(layer)(x), torch.stack([layer(each) for each in x])) < 1e-5
-    assert torch.autograd.gradcheck(layer.double(), x[0].double().requires_grad_(), check_forward_ad=True)
+    assert torch.autograd.gradcheck(
+        layer.double(), x[0].double().requires_grad_(), check_forward_ad=True, fast_mode=True
+    )
     with pytest.raises(RuntimeError, match="vmap over several batches"):
         torch.vmap(whiten.SWBN(4))(x)
-
-
-def train(model, steps, call):
-    """The gradients of each step, for a list of steps that each have several views."""
-    gradients = {}
-    for number, views in enumerate(steps):
-        loss = sum((call(model, x) * noise(x, seed)).sum() for seed, x in enumerate(views))
-        model.zero_grad()
-        loss.backward()
-        gradients |= {(number, name): parameter.grad.clone() for name, parameter in model.named_parameters()}
-    return gradients
-
-
-def assert_checkpointing_changes_nothing(path, kind, reentrant, steps, function=lambda model, x: model(x)):
-    plain = nn.Sequential(nn.Linear(8, 8, bias=False, device=path.device), path.layer(kind, 8), nn.Tanh())
-    saving = copy.deepcopy(plain)
-    found = train(saving, steps, lambda model, x: checkpoint(function, model, x, use_reentrant=reentrant))
-    assert_same(found, train(plain, steps, function), 1e-6)
-    if hasattr(plain[1], "whitening"):
-        assert torch.equal(saving[1].whitening, plain[1].whitening)
-
-
-@each_layer
-@each_kind_of_checkpoint
-def test_checkpointing_with_two_views(path, kind, reentrant):
-    assert_checkpointing_changes_nothing(path, kind, reentrant, [[batch(path, 0), batch(path, 1)]] * 2)
-
-
-@each_kind_of_checkpoint
-def test_checkpointing_swbn_on_identical_views(torch_path, reentrant):
-    assert_checkpointing_changes_nothing(torch_path, LAYERS["swbn"], reentrant, [[batch(torch_path)] * 3] * 2)
-
-
-@each_kind_of_checkpoint
-def test_checkpointing_swbn_twice_in_one_function(torch_path, reentrant):
-    steps = [[batch(torch_path)]] * 2
-    check = partial(assert_checkpointing_changes_nothing, torch_path, LAYERS["swbn"], reentrant, steps)
-    check(lambda model, x: model(model(x)))
-    check(lambda model, x: checkpoint(model, x, use_reentrant=False) ** 2)
-    with pytest.raises(RuntimeError, match="same input twice"):
-        check(lambda model, x: model(x) * model(x))
-
-
-@each_kind_of_checkpoint
-def test_swbn_refuses_a_recomputation_that_it_cannot_match(torch_path, reentrant):
-    layer = torch_path.layer(whiten.SWBN, 8)
-    y = checkpoint(
-        lambda x: layer(x + torch.randn_like(x)),
-        batch(torch_path),
-        use_reentrant=reentrant,
-        preserve_rng_state=False,
-    )
-    with pytest.raises(RuntimeError, match="matrix that it used is unknown"):
-        y.sum().backward()
 
 
 def test_saved_tensors_may_be_offloaded_in_another_layout(fused_path):

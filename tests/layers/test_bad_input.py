@@ -20,8 +20,9 @@ ERRORS = (TypeError, ValueError)
         ("num_features", 0), ("num_features", 8.0), ("num_groups", 3), ("num_groups", 0),
         ("num_groups", True), ("num_channels", 0), ("eps", 0),
         ("eps", -1e-5), ("eps", float("nan")), ("eps", "1e-5"),
-        ("momentum", 1.5), ("momentum", -0.1), ("bias", "no"), ("affine", "full"), ("channel_axis", 5),
-        ("fused", "no"), ("dtype", torch.int32), ("whitening_steps", 3),
+        ("momentum", 1.5), ("momentum", -0.1), ("momentum", "fast"), ("activation", "gelu"),
+        ("activation", torch.relu), ("activation", ""), ("bias", "no"), ("affine", "full"),
+        ("channel_axis", 5), ("fused", "no"), ("dtype", torch.int32), ("whitening_steps", 3),
     ],
 )  # fmt: skip
 def test_constructor(kind, name, value):
@@ -61,10 +62,9 @@ BAD_BATCHES = {
 
 
 @each_layer
-@both_ways
 @pytest.mark.parametrize(("x", "message"), BAD_BATCHES.values(), ids=BAD_BATCHES)
-def test_batch(kind, fused, x, message):
-    layer = kind(8, fused=fused)
+def test_batch(kind, x, message):
+    layer = kind(8)
     layer(torch.randn(20, 8))
     before = copy.deepcopy(layer.state_dict())
     with pytest.raises(ERRORS, match=message):
@@ -90,10 +90,19 @@ def test_a_bad_first_batch_does_not_set_the_width(kind, name):
         (whiten.IterNorm, "momentum", 2),
         (whiten.SWBN, "alpha", float("inf")),
         (whiten.SWBN, "channel_axis", 2),
+        (whiten.SWBN, "channel_axis", 1.0),
+        (whiten.SWBN, "eps", -1.0),
+        (whiten.IterNorm, "eps", 1e-60),
+        (whiten.IterNorm, "activation", "tanh"),
+        (whiten.IterNorm, "running_mean", torch.zeros(3)),
+        (whiten.IterNorm, "running_cov", torch.eye(8)),
+        (whiten.IterNorm, "running_power", None),
+        (whiten.SWBN, "num_batches_tracked", torch.zeros(1)),
     ],
 )
 def test_attribute_changed_later(kind, name, value):
     layer = kind(8)
+    layer(torch.randn(4, 8))  # so that the call has a plan
     setattr(layer, name, value)
     with pytest.raises(ERRORS, match=name):
         layer(torch.randn(4, 8))
@@ -107,6 +116,7 @@ def test_attribute_changed_later(kind, name, value):
         (lambda x: iter_norm(x, torch.zeros(8), torch.eye(8)[None], num_groups=2), "running_wm"),
         (lambda x: iter_norm(x, weight=torch.ones(2, 4, 4)), "weight"),
         (lambda x: iter_norm(x, bias=torch.ones(8).long()), "bias"),
+        (lambda x: iter_norm(x, activation="gelu"), "activation"),
         (lambda x: swbn(x, None, None, None), "whitening"),
         (lambda x: swbn(x, None, None, torch.eye(8)), "whitening"),
         (lambda x: swbn(x, torch.zeros(8), torch.ones(4), torch.eye(8)[None]), "running_var"),
@@ -131,10 +141,8 @@ def test_an_eps_that_float32_cannot_hold(kind, fused):
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("shape", [(0, 8), (2, 8, 0, 3)])
 def test_an_empty_batch_is_no_error(kind, fused, training, shape):
-    layer, x = (
-        kind(8, fused=fused).train(training),
-        torch.empty(shape, dtype=torch.float16, requires_grad=True),
-    )
+    layer = kind(8, fused=fused).train(training)
+    x = torch.empty(shape, dtype=torch.float16, requires_grad=True)
     before = copy.deepcopy(layer.state_dict())
     y = layer(x)
     y.sum().backward()

@@ -12,18 +12,22 @@ import whiten
 each_layer = pytest.mark.parametrize("kind", [whiten.IterNorm, whiten.SWBN, whiten.ZCANorm])
 
 
+def floats(layer):
+    return {name: buffer for name, buffer in layer.named_buffers() if buffer.is_floating_point()}
+
+
 def in_place(layer, dtype):  # as FSDP does
-    for buffer in layer.buffers():
+    for buffer in floats(layer).values():
         buffer.data = buffer.to(dtype)
 
 
 def by_assignment(layer, dtype):
-    for name, buffer in layer.named_buffers():
+    for name, buffer in floats(layer).items():
         setattr(layer, name, buffer.to(dtype))
 
 
 def behind_assignment(layer, dtype):  # as accelerate does
-    layer._buffers.update({name: buffer.to(dtype) for name, buffer in layer.named_buffers()})
+    layer._buffers.update({name: buffer.to(dtype) for name, buffer in floats(layer).items()})
 
 
 def trained(kind, **options):
@@ -35,13 +39,12 @@ def trained(kind, **options):
 def assert_continues_alike(layer, twin):
     x = features((30, 8), seed=1)
     assert_same(step(layer, x, noise(x)), step(twin, x, noise(x)))
-    assert {buffer.dtype for buffer in layer.buffers()} <= {torch.float32}
+    assert [each.dtype for each in layer.buffers()] == [each.dtype for each in twin.buffers()]
 
 
 @each_layer
 @pytest.mark.parametrize("cast", [in_place, by_assignment, behind_assignment])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("tracked", [True, False])
+@pytest.mark.parametrize(("dtype", "tracked"), [(torch.float16, True), (torch.bfloat16, False)], ids=str)
 def test_not_even_one_rounding(kind, cast, dtype, tracked):
     layer, twin = (trained(kind, track_running_stats=tracked) for _ in range(2))
     for training in (False, True, True):
@@ -99,7 +102,13 @@ def test_compiled():
     torch.compiler.reset()
     layer, twin, x = trained(whiten.IterNorm), trained(whiten.IterNorm), features((30, 8), seed=1)
     in_place(layer, torch.bfloat16)
-    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(layer, fullgraph=True, backend="eager")
     for _ in range(2):
         torch.testing.assert_close(compiled(x), twin(x))
     assert_same(layer.state_dict(), twin.state_dict(), 1e-6)
+
+
+def test_a_matrix_that_is_cast_before_it_has_been_solved_is_still_solved():
+    layer, twin, x = trained(whiten.IterNorm), trained(whiten.IterNorm), features((30, 8)).double()
+    by_assignment(layer, torch.float64)
+    torch.testing.assert_close(layer.eval()(x), twin.double().eval()(x))

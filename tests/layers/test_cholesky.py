@@ -3,11 +3,17 @@
 import oracle
 import pytest
 import torch
-from cases import assert_rounds_well, assert_within, errors, features, noise, randomised, step
+from cases import (
+    assert_follows_the_oracle,
+    assert_rounds_well,
+    assert_within,
+    features,
+    noise,
+    randomised,
+    step,
+)
 
 import whiten
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*no more samples than a group has channels")
 
 
 @pytest.mark.parametrize(
@@ -19,9 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*no more samples than a group h
 )
 def test_matches_the_oracle(path, shape, options):
     layer = randomised(path.layer(whiten.CholeskyNorm, shape[1], **options))
-    exact = oracle.of(layer)
-    for training in (True, False):
-        assert_within(errors(layer.train(training), features(shape, rank=shape[1]), exact=exact), 1e-5)
+    assert_follows_the_oracle(layer, features(shape, rank=shape[1]))
 
 
 def test_output_is_white_and_the_stored_matrix_acts_on_a_column(torch_path):
@@ -37,10 +41,10 @@ def test_half_precision(torch_path):
 
 
 @pytest.mark.parametrize("shrinkage", [0.0, 0.3])
-def test_is_differentiable_twice(torch_path, shrinkage):
-    layer = randomised(torch_path.layer(whiten.CholeskyNorm, 4, shrinkage=shrinkage, dtype=torch.float64))
+def test_is_differentiable_twice(float64_path, shrinkage):
+    layer = randomised(float64_path.layer(whiten.CholeskyNorm, 4, shrinkage=shrinkage, dtype=torch.float64))
     x = torch.randn(7, 4, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradcheck(layer, x) and torch.autograd.gradgradcheck(layer, x)
+    assert torch.autograd.gradcheck(layer, x) and torch.autograd.gradgradcheck(layer, x, fast_mode=True)
 
 
 @pytest.mark.parametrize("shrinkage", [0.0, 0.1])
@@ -81,31 +85,14 @@ def test_only_the_group_that_needs_a_ridge_gets_one(torch_path):
     assert_within({name: oracle.error(found[name][:, 8:], expected[name]) for name in ("y", "dx")}, 1e-5)
 
 
-def test_the_ridge_is_part_of_the_gradient(torch_path):
+def test_the_ridge_is_part_of_the_gradient(float64_path):
     """It grows with the variance, so the output does not change with the input's scale."""
     x = 1e8 * SINGULAR["duplicates"][0].double()
-    dx = step(torch_path.layer(whiten.CholeskyNorm, 8, dtype=torch.float64), x, noise(x))["dx"]
+    dx = step(float64_path.layer(whiten.CholeskyNorm, 8, dtype=torch.float64), x, noise(x))["dx"]
     assert (dx * x).sum(0).abs().max() < 1e-9 * (dx * x).abs().sum(0).max()
-
-
-@pytest.mark.parametrize("bad", [torch.nan, torch.inf, 1e30])
-def test_a_bad_batch_shows_but_spares_the_running_statistics(torch_path, bad):
-    layer, x = torch_path.layer(whiten.CholeskyNorm, 8, 2), features((30, 8))
-    x[3, 1] = bad
-    y = layer(x)
-    assert y[:, :4].isnan().all() and y[:, 4:].isfinite().all()
-    assert [torch.equal(matrix, torch.eye(4)) for matrix in layer.running_wm] == [True, False]
 
 
 @pytest.mark.parametrize("shrinkage", [-0.1, 1.5, torch.nan, "0.1", None])
 def test_names_a_bad_shrinkage(shrinkage):
     with pytest.raises((TypeError, ValueError), match="shrinkage"):
         whiten.CholeskyNorm(8, shrinkage=shrinkage)
-
-
-@pytest.mark.parametrize("fused", [True, False])
-def test_compiles_with_dynamic_shapes(fused):
-    torch.compiler.reset()
-    layer = randomised(whiten.CholeskyNorm(8, 2, shrinkage=0.1, fused=fused))
-    layer.compile(fullgraph=True, dynamic=True, backend="aot_eager")
-    assert_within(errors(layer, features((40, 8), 16)), 1e-5)

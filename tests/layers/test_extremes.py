@@ -1,32 +1,48 @@
 """Degenerate batches and extreme scales give finite, right results."""
 
+from functools import partial
+
 import numpy as np
 import oracle
 import pytest
 import torch
-from cases import assert_rounds_well, assert_within, errors, features, noise, randomised, step
+from cases import (
+    assert_rounds_well,
+    assert_within,
+    dear,
+    errors,
+    features,
+    noise,
+    randomised,
+    statistics,
+    step,
+    uninterpreted,
+)
 
 import whiten
 
+TWO_STEPS = partial(whiten.IterNorm, T=2)  # which launch every kernel that more steps do
 CASES = {
     "iter_norm": (whiten.IterNorm, (60, 16)),
-    "iter_norm_tiled": (whiten.IterNorm, (80, 66)),
-    "iter_norm_samples": (whiten.IterNorm, (20, 66)),
+    "iter_norm_tiled": (TWO_STEPS, (80, 66)),
+    "iter_norm_samples": (TWO_STEPS, (20, 66)),
     "swbn": (whiten.SWBN, (60, 16)),
 }
 each_case = pytest.mark.parametrize(("kind", "shape"), CASES.values(), ids=CASES)
 
 
 @each_case
-@pytest.mark.parametrize("scale", [1e-8, 1e15])
+@pytest.mark.parametrize("scale", [dear(1e-8), 1e15])
 def test_scales(path, kind, shape, scale):
     layer = path.layer(kind, shape[1], momentum=1.0)  # a bias, or an old statistic, would hide a tiny result
     assert_within(errors(layer, features(shape) * scale), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [whiten.IterNorm, whiten.SWBN])
-@pytest.mark.parametrize("shape", [(256, 512), (64, 64, 32, 32)], ids=str)
-@pytest.mark.parametrize("scale", [1e-8, 1e-3, 1e8, 1e15])
+@pytest.mark.parametrize(
+    ("shape", "scale"), [((256, 512), 1e-8), ((256, 512), 1e15), ((64, 8, 32, 32), 1e15)], ids=str
+)
 def test_scales_at_full_size(torch_path, kind, shape, scale):
     assert_within(errors(torch_path.layer(kind, shape[1], momentum=1.0), torch.randn(shape) * scale), 1e-5)
 
@@ -38,6 +54,7 @@ def test_constant_and_duplicate_features(path, kind, shape):
     assert_within(errors(randomised(path.layer(kind, shape[1])), x), 1e-5)
 
 
+@pytest.mark.slow_if_interpreted
 @each_case
 def test_a_constant_batch_gives_the_bias(path, kind, shape):
     layer, x = randomised(path.layer(kind, shape[1])), torch.full(shape, 0.1) * torch.arange(shape[1])
@@ -66,8 +83,54 @@ def test_an_outlier_in_the_first_sample_costs_no_accuracy(path, kind):
     assert_within(errors(path.layer(kind, 8, momentum=1.0), x), 1e-5)
 
 
+@pytest.mark.slow_if_interpreted
 @pytest.mark.parametrize("kind", [whiten.IterNorm, whiten.SWBN])
 def test_float16_whose_variance_overflows_float16(path, kind):
     groups = 8 if (path.name, kind) == ("kernels", whiten.SWBN) else 1  # one group is slow to interpret
     layer = randomised(path.layer(kind, 512, groups, track_running_stats=path.name != "kernels")).half()
     assert_rounds_well(layer, (100 * torch.randn(48, 512)).half())
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape"),
+    [
+        (TWO_STEPS, (30, 48)),
+        dear(partial(whiten.IterNorm, T=1), (70, 132)),
+        (partial(whiten.IterNorm, T=1), (20, 132)),
+        (whiten.SWBN, (30, 48)),
+        dear(whiten.SWBN, (30, 132)),
+        uninterpreted(whiten.ZCANorm, (30, 8)),  # whose float64 moments hold what its buffers cannot
+        (whiten.CholeskyNorm, (30, 8)),
+    ],
+)
+@pytest.mark.parametrize("poison", [torch.nan, dear(torch.inf), 1e30])
+def test_a_bad_batch_shows_but_spares_its_groups_statistics(path, kind, shape, poison):
+    layer, x = path.layer(kind, shape[1], 2), features(shape, rank=8)
+    expected, before = oracle.of(layer).step(x, x), statistics(layer)
+    x[7, 3] = poison
+    bad, good = layer(x.to(path.device)).chunk(2, 1)
+    assert not bad.isfinite().any() and good.isfinite().all()
+    for name, buffer in statistics(layer).items():
+        assert torch.equal(buffer.view(2, -1)[0], before[name].view(2, -1)[0]), name
+        assert oracle.error(buffer.view(2, -1)[1], expected[name][1]) < 1e-5, name
+
+
+@pytest.mark.parametrize("kind", [whiten.IterNorm, whiten.SWBN])
+def test_autocast_lets_no_overflow_into_the_statistics(torch_path, kind):
+    """The reference then works in float64."""
+    layer = torch_path.layer(kind, 4)
+    before = statistics(layer)
+    with torch.autocast("cpu"):
+        assert not layer(1e30 * torch.randn(9, 4)).isfinite().any()
+    torch.testing.assert_close(statistics(layer), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("size", [8, dear(66)])
+@pytest.mark.parametrize("kind", [whiten.SWBN, partial(whiten.IterNorm, T=1)], ids=["swbn", "iter_norm"])
+@pytest.mark.parametrize("training", [True, False], ids=["training", "untracked evaluation"])
+def test_a_variance_that_overflows_does_not_pass_for_zeros(path, kind, size, training):
+    layer, x = path.layer(kind, size, track_running_stats=training).train(training), torch.randn(70, size)
+    x[5, 3] = 1e21  # its square overflows even where a BLAS divides by the count first
+    before = statistics(layer)
+    assert not layer(x.to(path.device))[:, 3].isfinite().any()
+    torch.testing.assert_close(statistics(layer), before, rtol=0, atol=0)

@@ -90,3 +90,20 @@ def test_other_modules_are_left_alone():
     assert norm.training and norm.weight.requires_grad
     with pytest.raises(TypeError, match="model must be"):
         whiten.freeze([whiten.SWBN(8)])
+
+
+@each_layer
+def test_a_layer_that_stops_tracking_holds_its_statistics_as_batch_norm_does(torch_path, kind):
+    layer, x = randomised(torch_path.layer(kind, 8)), features((30, 8), rank=8, seed=1)
+    layer(features((30, 8), rank=8))
+    evaluated, twin = layer.eval()(x), copy.deepcopy(layer).train()
+    before = copy.deepcopy(layer.state_dict())
+
+    layer.track_running_stats, twin.alpha = False, 0.0
+    torch.testing.assert_close(layer.train()(x), twin(x))  # by the batch's own statistics
+    assert_same(layer.state_dict(), before)
+    assert torch.equal(layer.eval()(x), evaluated)
+
+    layer.track_running_stats = True
+    layer.train()(x)
+    assert torch.equal(layer.running_mean, twin.running_mean) and layer.num_batches_tracked == 2

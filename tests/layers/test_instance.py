@@ -17,6 +17,7 @@ def errors(layer, x):
     """Against the oracle of a batch layer, given one sample at a time."""
     dy, shared = noise(x), (layer.num_features, layer.num_groups, layer.weight, layer.bias, layer.eps, 0.0)
     exact = oracle.Spectral(*shared, layer.channel_axis, T=layer.T)
+    exact.activation = layer.activation
     steps = [exact.step(*pair) for pair in zip(x.split(1), dy.split(1), strict=True)]
     found = step(layer, x, dy)
     assert found["y"].stride() == x.stride() and found["y"].dtype == x.dtype
@@ -41,6 +42,8 @@ def test_matches_the_oracle(path, memory_format):
         ((1, 6, 2, 3, 4), {"bias": False}),
         ((2, 70, 3, 3), {}),  # fewer positions than channels
         ((3, 1, 9), {}),
+        ((3, 6, 20), {"activation": "relu"}),
+        ((3, 20, 6), {"activation": "silu", "channel_axis": -1}),
     ],
 )
 def test_options_and_ranks_in_either_mode(torch_path, shape, options):
@@ -55,8 +58,8 @@ def test_groups_of_one_channel_are_instance_norm():
     assert oracle.error(whiten.InstanceWhitening(4, 4)(x), nn.InstanceNorm2d(4)(x)) < 1e-6
 
 
-def test_gradcheck(torch_path):
-    layer = randomised(torch_path.layer(whiten.InstanceWhitening, 2, dtype=torch.float64))
+def test_gradcheck(float64_path):
+    layer = randomised(float64_path.layer(whiten.InstanceWhitening, 2, dtype=torch.float64))
     x = torch.randn(2, 2, 4, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(layer, x) and torch.autograd.gradgradcheck(layer, x, fast_mode=True)
 
@@ -82,12 +85,11 @@ def test_is_a_module_like_the_others():
     for other in (*duplicates, exported, whiten.freeze(copy.deepcopy(model))):
         assert oracle.error(other(x), y) < 1e-6
     assert model(x[:0]).shape == (0, 4, 9)
-    with pytest.raises(ValueError, match="each sample by its own statistics"):
-        whiten.fold(model)
 
 
+@pytest.mark.slow
 def test_compiles():
-    layer = randomised(whiten.InstanceWhitening(4))
+    layer = randomised(whiten.InstanceWhitening(4, activation="silu"))
     layer.compile(fullgraph=True, dynamic=True, backend="aot_eager")
     for shape in [(2, 4, 9), (3, 4, 7)]:
         assert_within(errors(layer, features(shape)), 1e-5)

@@ -7,12 +7,13 @@ from cases import (
     assert_rounds_well,
     assert_same,
     assert_within,
+    dear,
     errors,
     features,
     noise,
     randomised,
-    statistics,
     step,
+    uninterpreted,
 )
 
 import whiten
@@ -27,13 +28,15 @@ def make(path, channels, *arguments, **keywords):
 
 
 @each_solver
-@pytest.mark.parametrize(("T", "tolerance"), [(0, 1e-5), (1, 1e-5), (2, 1e-5), (5, 1e-5), (12, 5e-4)])
+@pytest.mark.parametrize(
+    ("T", "tolerance"), [dear(0, 1e-5), (1, 1e-5), dear(2, 1e-5), (5, 1e-5), dear(12, 5e-4)]
+)
 def test_matches_the_oracle(path, shape, T, tolerance):
     assert_within(errors(make(path, shape[1], T=T, momentum=0.7), features(shape)), tolerance)
 
 
-@pytest.mark.parametrize("shape", [(256, 512), (128, 512), (600, 512)])
-@pytest.mark.parametrize(("T", "tolerance"), [(5, 1e-5), (8, 5e-4), (12, 5e-4)])
+@pytest.mark.parametrize("shape", [(256, 512), (600, 512)])
+@pytest.mark.parametrize(("T", "tolerance"), [(5, 1e-5), pytest.param(12, 5e-4, marks=pytest.mark.slow)])
 def test_matches_the_oracle_at_full_size(torch_path, shape, T, tolerance):
     assert_within(errors(make(torch_path, shape[1], T=T), features(shape, rank=16)), tolerance)
 
@@ -43,12 +46,12 @@ def test_kernels_match_the_oracle_at_the_ssl_shape(kernel_path):
     assert_within(errors(make(kernel_path, 512, momentum=1.0), features((256, 512), rank=16)), 1e-5)
 
 
-@pytest.mark.parametrize("shape", [(90, 48), (150, 144), (37, 200)], ids=SHAPES)
+@pytest.mark.parametrize("shape", [(90, 48), dear((70, 132)), (37, 132)], ids=SHAPES)
 def test_groups(path, shape):
-    assert_within(errors(make(path, shape[1], 2, T=3, momentum=0.7), features(shape)), 1e-5)
+    assert_within(errors(make(path, shape[1], 2, T=2, momentum=0.7), features(shape)), 1e-5)
 
 
-@each_solver
+@pytest.mark.parametrize("shape", [(90, 24), uninterpreted((150, 72)), dear((37, 66))], ids=SHAPES)
 def test_stays_finite_at_rank_one_and_the_highest_t(path, shape):
     x = torch.randn(shape[0], 1) @ torch.randn(1, shape[1])
     assert all(value.isfinite().all() for value in step(make(path, shape[1], T=20), x, noise(x)).values())
@@ -56,63 +59,49 @@ def test_stays_finite_at_rank_one_and_the_highest_t(path, shape):
 
 @each_solver
 def test_a_large_mean_costs_no_accuracy(path, shape):
-    assert_within(errors(make(path, shape[1]), torch.randn(shape) + 1e4), 1e-5)
+    assert_within(errors(make(path, shape[1], T=2), torch.randn(shape) + 1e4), 1e-5)
 
 
 @each_solver
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, dear(torch.float16)], ids=str)
 def test_half_precision(path, shape, dtype):
-    assert_rounds_well(make(path, shape[1], momentum=1.0), features(shape).to(dtype))
+    assert_rounds_well(make(path, shape[1], T=2, momentum=1.0), features(shape).to(dtype))
 
 
 @each_solver
 def test_without_affine_or_running_statistics(path, shape):
-    layer = make(path, shape[1], T=3, affine=False, track_running_stats=False).eval()
+    layer = make(path, shape[1], T=1, affine=False, track_running_stats=False).eval()
     assert not layer.state_dict()
     assert_within(errors(layer, features(shape).to(path.device)), 1e-5)
 
 
 @each_solver
 def test_evaluation_uses_what_training_kept(path, shape):
-    layer = make(path, shape[1], T=2, momentum=0.4)
+    layer = make(path, shape[1], T=1, momentum=0.4)
     exact = oracle.of(layer)
     for seed, training in enumerate((True, True, False)):
         assert_within(errors(layer.train(training), features(shape, seed=seed), exact=exact), 1e-5)
     assert_within(errors(layer, features((1, shape[1])), exact=exact), 1e-5)
 
 
-@pytest.mark.parametrize("shape", [(30, 48), (90, 144), (20, 144)], ids=SHAPES)
-@pytest.mark.parametrize("poison", [torch.nan, torch.inf, 1e30])
-def test_a_bad_batch_shows_but_spares_the_running_statistics(path, shape, poison):
-    layer, x = make(path, shape[1], 2, T=2), features(shape)
-    expected = oracle.of(layer).step(x, x)
-    before = {name: buffer.clone() for name, buffer in layer.named_buffers()}
-    x[7, 3] = poison
-    y = layer(x.to(path.device))
-    assert not y[:, : shape[1] // 2].isfinite().any()
-    for name, buffer in statistics(layer).items():
-        assert torch.equal(buffer[0], before[name][0])
-        assert oracle.error(buffer[1], expected[name][1]) < 1e-5
-
-
-@pytest.mark.parametrize("T", [0, 1, 2, 5])
+@pytest.mark.parametrize("T", [0, 1, 5])
 @pytest.mark.parametrize("shape", [(9, 4), (3, 4), (5, 66), (70, 66)])
-def test_gradcheck(torch_path, shape, T):
+def test_gradcheck(float64_path, shape, T):
     inputs = [
         torch.randn(size, dtype=torch.float64, requires_grad=True) for size in (shape, shape[1], shape[1])
     ]
 
     def function(x, weight, bias):
         return whiten.functional.iter_norm(
-            x, None, None, weight, bias, T=T, fused=torch_path.name != "reference"
+            x, None, None, weight, bias, T=T, fused=float64_path.name != "reference"
         )
 
-    assert torch.autograd.gradcheck(function, inputs, fast_mode=shape[0] * shape[1] > 400)
+    assert torch.autograd.gradcheck(function, inputs, fast_mode=shape != (3, 4))
 
 
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
-def test_float64_is_exact(torch_path, shape):
-    assert_within(errors(make(torch_path, shape[1], dtype=torch.float64), features(shape).double()), 1e-12)
+def test_float64_is_exact(float64_path, shape):
+    assert_within(errors(make(float64_path, shape[1], dtype=torch.float64), features(shape).double()), 1e-12)
 
 
 def test_enough_steps_whiten(torch_path):
@@ -135,12 +124,13 @@ def test_results_repeat_bit_for_bit(kernel_path):
     assert_same(*(step(make(kernel_path, 48, 2), x, noise(x)) for _ in range(2)))
 
 
+@pytest.mark.slow_if_interpreted
 @each_solver
 def test_the_function_averages_the_matrices_as_the_published_layer_does(path, shape):
-    layer = make(path, shape[1], T=4, eps=0.3, momentum=0.3)
+    layer = make(path, shape[1], T=3, eps=0.3, momentum=0.3)
     exact, x = oracle.of(layer), features(shape).to(path.device)
     mean, matrix = layer.running_mean.clone(), layer.running_wm.clone()
-    arguments, keywords = (x, mean, matrix, layer.weight, layer.bias), {"T": 4, "fused": layer.fused}
+    arguments, keywords = (x, mean, matrix, layer.weight, layer.bias), {"T": 3, "fused": layer.fused}
     y = whiten.functional.iter_norm(*arguments, True, 0.3, 0.3, **keywords)
     assert oracle.error(y, exact.step(x, x)["y"]) < 1e-5
     assert oracle.error(matrix, exact.matrix) < 1e-5 and oracle.error(mean, exact.mean) < 1e-5

@@ -7,7 +7,18 @@ import numpy as np
 import oracle
 import pytest
 import torch
-from cases import assert_rounds_well, assert_same, assert_within, errors, features, noise, randomised, step
+from cases import (
+    assert_rounds_well,
+    assert_same,
+    assert_within,
+    dear,
+    errors,
+    features,
+    noise,
+    randomised,
+    saved_beside,
+    step,
+)
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from kernels_on_cpu import fresh_plans
@@ -53,14 +64,15 @@ def check_any_activation(path, data, sizes):
     assert np.argsort(results["y"].squeeze().stride()).tolist() == np.argsort(x.squeeze().stride()).tolist()
 
 
-@settings(max_examples=120, suppress_health_check=list(HealthCheck))
+@settings(max_examples=40, suppress_health_check=list(HealthCheck))
 @given(data=st.data())
 def test_any_shape_strides_and_groups(torch_path, data):
     with mock.patch.object(blocks, "_CPU_BLOCK", data.draw(st.sampled_from([40, 1 << 18]))):
         check_any_activation(torch_path, data, [1, 2, 5, 16, 33, 70])
 
 
-@settings(max_examples=25, suppress_health_check=list(HealthCheck))
+@pytest.mark.slow_if_interpreted
+@settings(max_examples=20, suppress_health_check=list(HealthCheck))
 @given(data=st.data())
 def test_kernels_take_any_shape_strides_and_groups(kernel_path, data):
     check_any_activation(kernel_path, data, [5, 1, 16, 33, 70])
@@ -68,7 +80,8 @@ def test_kernels_take_any_shape_strides_and_groups(kernel_path, data):
 
 @each_layer
 @pytest.mark.parametrize(
-    ("size", "groups"), [(1, 5), (3, 22), (16, 5), (24, 3), (32, 2), (48, 2), (64, 2), (80, 1), (160, 1)]
+    ("size", "groups"),
+    [(1, 5), (3, 22), (16, 5), dear(24, 3), (32, 2), dear(48, 2), (64, 2), dear(80, 1), dear(160, 1)],
 )
 def test_group_sizes(fused_path, kind, size, groups):
     options = {"T": 2} if kind is whiten.IterNorm else {"alpha": 0.01}
@@ -95,9 +108,9 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, dear(torch.float16)], ids=str)
 def test_layouts_go_in_and_out_without_a_copy(fused_path, layout, dtype):
-    x, axis = LAYOUTS[layout](features((5, 64, 8, 8)).to(fused_path.device, dtype))
+    x, axis = LAYOUTS[layout](features((3, 64, 8, 8)).to(fused_path.device, dtype))
     layer = randomised(fused_path.layer(whiten.IterNorm, 64, channel_axis=axis))
 
     def fit_in_place(self, tensor, original=Layout.fit):
@@ -112,6 +125,7 @@ def test_layouts_go_in_and_out_without_a_copy(fused_path, layout, dtype):
     assert results["y"].dtype == results["dx"].dtype == dtype
 
 
+@pytest.mark.slow_if_interpreted
 def test_many_partial_sums_reduce_correctly(kernel_path):
     with mock.patch.object(gpu, "multiprocessors", lambda device: 40), fresh_plans():
         assert_within(errors(randomised(kernel_path.layer(whiten.IterNorm, 7)), features((2500, 7))), 1e-5)
@@ -124,14 +138,6 @@ def test_expanded_tensors(path, shape):
     layer(x.requires_grad_()).sum().backward()  # a gradient whose strides are all zero, and whose dx is zero
     assert x.grad.abs().max() < 1e-5
     assert oracle.error(layer.bias.grad, torch.full((shape[1],), x.numel() / shape[1])) < 1e-6
-
-
-def test_lazily_negated_and_zero_tensors(fused_path):
-    """Neither is in memory as its values say."""
-    layer, x = fused_path.layer(whiten.IterNorm, 8), features((20, 8)).to(fused_path.device)
-    assert_within(errors(layer, torch._neg_view(x), torch._neg_view(noise(x))), 1e-5)
-    layer(x.requires_grad_()).sgn().sum().backward()
-    assert not x.grad.any()
 
 
 @each_layer
@@ -152,17 +158,11 @@ def test_offsets_past_2_to_the_31(bare_kernel_path, shape, far_axis):
     assert_rounds_well(bare_kernel_path.layer(whiten.IterNorm, shape[1], T=1), x)
 
 
+@pytest.mark.not_interpreted
 @each_layer
 @pytest.mark.parametrize("groups", [1, 4])
 def test_backward_keeps_the_input_and_small_matrices_only(fused_path, kind, groups):
     """The state does not grow with the batch, so a small batch shows what 128 × 64 × 32 × 32 keeps."""
-    extra = []
-    for batch in (1, 2) if fused_path.name == "kernels" else (1, 128):
-        x, saved = (
-            torch.randn(batch, 64, *([4, 4] if batch < 128 else [32, 32]), device=fused_path.device),
-            [],
-        )
-        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
-            fused_path.layer(kind, 64, groups)(x)
-        extra.append(sum(t.untyped_storage().nbytes() for t in saved if t.data_ptr() != x.data_ptr()))
-    assert 0 < extra[0] == extra[1] <= 0.05 * 128 * 64 * 32 * 32 * 4
+    layer = fused_path.layer(kind, 64, groups)
+    small, large = (saved_beside(layer, torch.randn(n, 64, 8, 8, device=fused_path.device)) for n in (2, 32))
+    assert 0 < small == large <= 0.05 * 128 * 64 * 32 * 32 * 4

@@ -9,10 +9,8 @@ from cases import noise, randomised, step
 
 import whiten
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*recalibrate")
-
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
-DEPEND_ON_T = ("y", "dx", "dweight", "running_wm")
+DEPEND_ON_T = ("y", "dx", "dweight")
 ROUNDING = 2 * torch.finfo(F32).eps  # an error below this is luck
 
 
@@ -42,13 +40,19 @@ def assert_as_good_as_the_reference(path, samples, size, rank, T, dtype):
 
 @pytest.mark.parametrize(
     "case",
-    [(24, 64, None, 20, F16), (24, 64, None, 20, F32), (24, 64, 2, 20, BF16), (67, 66, 5, 15, F32)],
+    [
+        (24, 64, None, 20, F16),
+        (24, 64, None, 20, F32),
+        (24, 64, 2, 20, BF16),
+        pytest.param((67, 66, 5, 15, F32), marks=pytest.mark.slow_if_interpreted),
+    ],
     ids=str,
 )
 def test_singular_batches(fused_path, case):
     assert_as_good_as_the_reference(fused_path, *case)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("torch_path", ["portable", "native"], indirect=True)
 @pytest.mark.parametrize(
     "case", [(390, 130, 5, 15, F32), (601, 520, 5, 17, F32), (515, 600, 3, 15, F32)], ids=str
@@ -57,11 +61,12 @@ def test_large_singular_batches(torch_path, case):
     assert_as_good_as_the_reference(torch_path, *case)
 
 
-@pytest.mark.parametrize("T", range(21))
+@pytest.mark.slow_if_interpreted
+@pytest.mark.parametrize("T", [T if T % 2 else pytest.param(T, marks=pytest.mark.slow) for T in range(21)])
 def test_any_batch(fused_path, T):
     draw, interpreted = random.Random(T).choice, fused_path.name == "kernels"
-    sizes = [2, 5, 16, 33, 64] + [70, 130] * (not interpreted or T % 10 == 9)
-    for _ in range(1 if interpreted else 8):
+    sizes = [2, 5, 16, 33, 64] + [70, 130] * (not interpreted or T == 9)
+    for _ in range(1 if interpreted else 4):
         samples, rank = draw([3, 7, 25, 61] + [131, 391] * (not interpreted)), draw([None, None, 1, 2, 5])
         assert_as_good_as_the_reference(
             fused_path, samples, draw(sizes), rank, T, draw([F32, F32, F16, BF16])

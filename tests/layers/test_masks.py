@@ -5,7 +5,7 @@ import copy
 import oracle
 import pytest
 import torch
-from cases import assert_same, assert_within, features, noise, randomised, step
+from cases import assert_same, assert_within, features, noise, randomised, statistics, step
 from torch.utils.checkpoint import checkpoint
 
 import whiten
@@ -29,15 +29,22 @@ def masked_step(layer, x, dy, mask, call=None):
     layer.zero_grad()
     y.backward(dy)
     gradients = {f"d{name}": parameter.grad.clone() for name, parameter in layer.named_parameters()}
-    return {"y": y.detach(), "dx": x.grad, **gradients, **copy.deepcopy(dict(layer.named_buffers()))}
+    return {"y": y.detach(), "dx": x.grad, **gradients, **statistics(layer)}
 
 
 @each_layer
 @pytest.mark.parametrize(
-    ("shape", "axis"), [((90, 8), 1), ((8, 90), 0), ((6, 15, 8), -1), ((4, 8, 5, 5), 1), ((3, 4, 8, 2, 4), 2)]
+    ("shape", "axis", "activation"),
+    [
+        ((90, 8), 1, None),
+        ((8, 90), 0, None),
+        ((6, 15, 8), -1, "silu"),
+        ((4, 8, 5, 5), 1, "relu"),
+        ((3, 4, 8, 2, 4), 2, None),
+    ],
 )
-def test_against_the_oracle(torch_path, kind, shape, axis):
-    layer = randomised(torch_path.layer(kind, 8, 2, channel_axis=axis))
+def test_against_the_oracle(torch_path, kind, shape, axis, activation):
+    layer = randomised(torch_path.layer(kind, 8, 2, channel_axis=axis, activation=activation))
     exact = oracle.of(layer)
     exact.axis = 1
     for seed, training in enumerate([True, True, False]):
@@ -92,15 +99,23 @@ def test_activation_checkpointing(kind, reentrant):
     layer, twin = (randomised(kind(8, momentum=0.0, **options)) for _ in range(2))
     batch = padded((6, 8, 15))
     found = masked_step(layer, *batch, lambda x, mask: checkpoint(layer, x, mask, use_reentrant=reentrant))
-    assert_same(found, masked_step(twin, *batch), 1e-6)
+    expected = masked_step(twin, *batch)
+    expected["num_batches_tracked"] *= 2  # the recomputation counts, as in BatchNorm
+    assert_same(found, expected, 1e-6)
 
 
-@pytest.mark.parametrize("kind", [whiten.IterNorm, whiten.SWBN])
-@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "training"),
+    [
+        (whiten.IterNorm, False),
+        (whiten.IterNorm, True),
+        pytest.param(whiten.SWBN, True, marks=pytest.mark.slow),
+    ],
+)
 def test_compiled(kind, training):
     torch.compiler.reset()
     layer, twin = (randomised(kind(8)).train(training) for _ in range(2))
-    compiled = torch.compile(layer, fullgraph=not training, backend="aot_eager")
+    compiled = torch.compile(layer, fullgraph=not training, backend="eager")
     for seed, share in enumerate([0.4, 0.7, 0]):
         batch = padded((6, 8, 15), share=share, seed=seed)
         assert_same(masked_step(layer, *batch, compiled), masked_step(twin, *batch), 1e-5)

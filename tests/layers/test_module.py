@@ -100,7 +100,7 @@ def test_a_lazy_layer_loads_before_its_first_batch(kind, options):
 def test_a_lazy_layer_keeps_its_dtype():
     layer = whiten.IterNorm().double()
     layer(torch.randn(9, 4, dtype=torch.float64))
-    assert {tensor.dtype for tensor in layer.state_dict().values()} == {torch.float64}
+    assert {tensor.dtype for tensor in layer.state_dict().values()} == {torch.float64, torch.int64}
 
 
 @pytest.mark.parametrize("affine_shape", [(1, 8), (1, 8, 1, 1)])
@@ -138,18 +138,38 @@ STORED = {
 def test_format_1_loads(kind):
     layer = kind(2).eval()
     state = layer.state_dict()
-    assert state._metadata[""]["version"] == 1
     stored = {"weight": [2.0, -1.0], "bias": [0.5, 0.0], **STORED[kind]}
-    assert list(state) == list(stored)
+    state.clear()
+    state._metadata[""]["version"] = 1
     state.update({name: torch.tensor(value) for name, value in stored.items()})
     layer.load_state_dict(state)
     assert layer(torch.tensor([[2.0, 4.0]])).tolist() == [[8.5, -7.0]]
 
-    state._metadata[""]["version"] = 3
+    state._metadata[""]["version"] = 4
     with pytest.raises(RuntimeError, match="upgrade whiten"):
         layer.load_state_dict(state)
 
 
+DECORRELATION = [
+    "running_mean",
+    "running_wm",
+    "running_cov",
+    "running_power",
+    "running_samples",
+    "solved_checksum",
+]
+
+
+@each_layer
+@pytest.mark.parametrize("momentum", [0.1, None, "auto"])
+def test_format_3_has_these_keys_whatever_the_momentum(kind, momentum):
+    state = kind(2, momentum=momentum).state_dict()
+    own = STORED[kind] if kind is whiten.SWBN else DECORRELATION
+    assert state.keys() == {"weight", "bias", "num_batches_tracked", *own}
+    assert state._metadata[""]["version"] == 3
+
+
+@pytest.mark.not_interpreted
 @pytest.mark.parametrize("kind", [whiten.IterNorm, whiten.SWBN])
 def test_checkpoints_move_between_paths(path, kind):
     source, x = trained(kind, 8).eval(), features((20, 8), seed=1)
@@ -166,7 +186,7 @@ def test_half_models_keep_float32_statistics(kind, dtype):
     before = copy.deepcopy(dict(layer.named_buffers()))
     for half in (layer.to(dtype), kind(8, dtype=dtype)):
         assert {p.dtype for p in half.parameters()} == {dtype}
-        assert {b.dtype for b in half.buffers()} == {torch.float32}
+        assert [b.dtype for b in half.buffers()] == [b.dtype for b in before.values()]
     assert_same(dict(layer.named_buffers()), before)
 
 

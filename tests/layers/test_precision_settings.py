@@ -1,8 +1,6 @@
 """PyTorch's precision settings change no result, and a call changes no setting."""
 
 import contextlib
-import subprocess
-import sys
 from functools import partial
 
 import pytest
@@ -38,7 +36,13 @@ class Watch(TorchFunctionMode):
 
 
 @pytest.mark.parametrize(
-    "kind", [whiten.IterNorm, partial(whiten.SWBN, alpha=1e-3), partial(whiten.IterNorm, affine="dense")]
+    "kind",
+    [
+        whiten.IterNorm,
+        partial(whiten.SWBN, alpha=1e-3),
+        partial(whiten.IterNorm, affine="dense"),
+        partial(whiten.IterNorm, activation="silu"),
+    ],
 )
 @pytest.mark.parametrize("shape", [(300, 16), (300, 130), (40, 130)], ids=str)
 def test_no_product_is_rounded_and_the_setting_is_never_touched(torch_path, kind, shape):
@@ -52,14 +56,15 @@ def test_no_product_is_rounded_and_the_setting_is_never_touched(torch_path, kind
     assert watch.products or torch_path.name == "native"
 
 
-def test_an_inherited_setting_stays_inherited(tmp_path):
-    script = """
-import torch, whiten
-torch.backends.fp32_precision = "tf32"
-for fused in (True, False):
-    whiten.IterNorm(130, fused=fused)(torch.randn(140, 130)).sum().backward()
-torch.backends.fp32_precision = "ieee"
-print(torch.backends.mkldnn.matmul.fp32_precision, torch.backends.cuda.matmul.fp32_precision)
-"""
-    result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert result.stdout.split() == ["ieee", "ieee"], result.stderr
+@pytest.mark.parametrize("fused", [True, False])
+def test_an_inherited_setting_stays_inherited(fused):
+    products = torch.backends.mkldnn.matmul, torch.backends.cuda.matmul
+    try:
+        for each in products:
+            each.fp32_precision = "none"
+        torch.backends.fp32_precision = "tf32"
+        whiten.IterNorm(130, fused=fused)(torch.randn(140, 130)).sum().backward()
+        torch.backends.fp32_precision = "ieee"
+        assert [each.fp32_precision for each in products] == ["ieee", "ieee"]
+    finally:
+        torch.backends.fp32_precision = "none"

@@ -113,6 +113,7 @@ def test_half_precision_is_computed_in_float32_even_under_autocast(layer):
     assert_close(y, layer(6)(x.float()).bfloat16(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", [PublishedIterNorm, PublishedSWBN])
 def test_traces_as_one_graph(layer):
     x, eager, traced = batch((5, 6, 3, 4)), layer(6, 2).double(), layer(6, 2).double()

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cases import assert_within, errors, features, noise, randomised
+from cases import assert_within, dear, errors, features, noise, randomised
 from oracle import as_float64, error, of
 
 import whiten
@@ -16,6 +16,7 @@ def with_a_lopsided_matrix(layer):
     return layer, exact
 
 
+@pytest.mark.not_interpreted
 @pytest.mark.parametrize("kind", [whiten.IterNorm, whiten.ZCANorm])
 def test_evaluation_and_folding_compute_the_published_product(path, kind):
     layer, _ = with_a_lopsided_matrix(path.layer(kind, 16, 2, affine=False).eval())
@@ -27,13 +28,13 @@ def test_evaluation_and_folding_compute_the_published_product(path, kind):
 
 
 @pytest.mark.parametrize("kind", [whiten.IterNorm, whiten.SWBN])
-@pytest.mark.parametrize(("size", "affine"), [(8, True), (8, "dense"), (66, True), (130, "dense")])
+@pytest.mark.parametrize(("size", "affine"), [(8, True), (8, "dense"), (66, True), dear(130, "dense")])
 def test_gradients_in_evaluation(path, kind, size, affine):
     layer, exact = with_a_lopsided_matrix(path.layer(kind, size, affine=affine).eval())
     assert_within(errors(layer, features((9, size)), exact=exact), 1e-5)
 
 
-@pytest.mark.parametrize("size", [8, 66])
+@pytest.mark.parametrize("size", [8, dear(66)])
 def test_swbn_steps_from_such_a_matrix(path, size):
     layer, exact = with_a_lopsided_matrix(path.layer(whiten.SWBN, size, alpha=1e-3))
     assert_within(errors(layer, features((20, size)), exact=exact), 1e-5)

@@ -3,7 +3,7 @@
 import oracle
 import pytest
 import torch
-from cases import assert_rounds_well, assert_within, errors, features, noise, randomised
+from cases import assert_rounds_well, assert_within, dear, errors, features, noise, randomised, uninterpreted
 
 import whiten
 
@@ -16,18 +16,27 @@ def make(path, channels, *arguments, **keywords):
 
 
 @each_rule
-def test_fifty_steps_match_the_oracle(path, criterion):
-    layer = make(path, 20, criterion=criterion)
+def test_many_steps_match_the_oracle(path, criterion):
+    steps = 5 if path.name == "kernels" else 50
+    layer = make(path, 20, criterion=criterion, alpha=0.5 / steps)
     exact = oracle.of(layer)
-    for seed in range(50):
+    for seed in range(steps):
         assert_within(errors(layer, features((30, 20), seed=seed), exact=exact), 1e-5)
     assert oracle.error(layer.whitening, torch.eye(20)) > 0.05
     assert_within(errors(layer.eval(), features((30, 20)), exact=exact), 1e-5)
 
 
-@each_rule
-@each_solver
-@pytest.mark.parametrize("options", [{"affine": "dense", "max_trace": 20.0}, {"affine": False}], ids=str)
+@pytest.mark.parametrize("size", [24, dear(66)], ids=["small", "tiled"])
+@pytest.mark.parametrize(
+    ("criterion", "options"),
+    [
+        ("kl", {"affine": "dense", "max_trace": 20.0}),
+        ("fro", {"affine": False, "max_trace": 20.0}),
+        uninterpreted("kl", {"affine": False}),
+        uninterpreted("fro", {"affine": "dense"}),
+    ],
+    ids=str,
+)
 def test_groups_and_options(path, size, criterion, options):
     layer = make(path, 2 * size, 2, criterion=criterion, **options)
     exact = oracle.of(layer)
@@ -36,14 +45,14 @@ def test_groups_and_options(path, size, criterion, options):
 
 
 @each_solver
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, dear(torch.float16)], ids=str)
 def test_half_precision(path, size, dtype):
     assert_rounds_well(make(path, size), features((2, size, 8, 8)).to(dtype))
 
 
 @pytest.mark.parametrize(("criterion", "alpha"), [("kl", 0.1), ("fro", 0.01)])
-def test_a_large_alpha_whitens_fixed_data(torch_path, criterion, alpha):
-    layer = torch_path.layer(whiten.SWBN, 8, criterion=criterion, alpha=alpha)
+def test_a_large_alpha_whitens_fixed_data(criterion, alpha):
+    layer = whiten.SWBN(8, criterion=criterion, alpha=alpha)
     x = torch.randn(400, 8) @ (torch.eye(8) + 0.3)
     for step in range(700):
         layer.alpha = alpha * min(1, 0.98 ** (step - 400))  # the Frobenius step never shrinks by itself
@@ -61,7 +70,7 @@ def test_two_calls_before_one_backward(path):
     assert oracle.error(layer.weight.grad, expected[0]["dweight"] + expected[1]["dweight"]) < 1e-5
 
 
-@pytest.mark.parametrize("size", [4, 72])
+@pytest.mark.parametrize("size", [4, dear(72)])
 def test_white_input_takes_no_frobenius_step(path, size):
     hadamard = torch.ones(1, 1)
     while len(hadamard) <= size:
@@ -72,20 +81,7 @@ def test_white_input_takes_no_frobenius_step(path, size):
     assert torch.equal(layer.whitening[0].cpu(), torch.eye(size))
 
 
-@each_solver
-@pytest.mark.parametrize("poison", [torch.nan, torch.inf, 1e30])
-def test_a_bad_batch_shows_but_spares_the_buffers(path, size, poison):
-    layer, x = make(path, 2 * size, 2), features((30, 2 * size))
-    expected = oracle.of(layer).step(x, x)
-    before = {name: buffer.clone().view(2, -1) for name, buffer in layer.named_buffers()}
-    x[7, 3] = poison
-    assert not layer(x.to(path.device))[:, :size].isfinite().any()
-    for name, buffer in layer.named_buffers():
-        assert torch.equal(buffer.view(2, -1)[0], before[name][0])
-        assert oracle.error(buffer.view(2, -1)[1], expected[name][1]) < 1e-5
-
-
-@each_solver
+@pytest.mark.parametrize("size", [24, dear(66)])
 def test_alpha_may_change_and_be_a_tensor(path, size):
     layer = make(path, size)
     exact = oracle.of(layer)
@@ -103,6 +99,7 @@ def test_evaluation_by_batch_statistics_leaves_the_matrix(path):
     assert list(dict(layer.named_buffers())) == ["whitening"]
 
 
+@pytest.mark.not_interpreted
 def test_starts_as_batch_norm(path):
     x = features((4, 12, 5, 5)).to(path.device)
     expected = torch.nn.functional.batch_norm(x, None, None, training=True, eps=1e-5)
@@ -110,7 +107,7 @@ def test_starts_as_batch_norm(path):
 
 
 @pytest.mark.parametrize("weight_shape", [(6,), (2, 3, 3)])
-def test_gradcheck(torch_path, weight_shape):
+def test_gradcheck(float64_path, weight_shape):
     whitening = torch.randn(2, 3, 3, dtype=torch.float64)
     inputs = [
         torch.randn(size, dtype=torch.float64, requires_grad=True) for size in ((7, 6), weight_shape, 6)
@@ -118,7 +115,7 @@ def test_gradcheck(torch_path, weight_shape):
 
     def function(x, weight, bias):
         return whiten.functional.swbn(
-            x, None, None, whitening, weight, bias, fused=torch_path.name != "reference"
+            x, None, None, whitening, weight, bias, fused=float64_path.name != "reference"
         )
 
     assert torch.autograd.gradcheck(function, inputs)

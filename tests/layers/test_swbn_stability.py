@@ -3,7 +3,7 @@
 import oracle
 import pytest
 import torch
-from cases import assert_within, errors, features
+from cases import assert_within, dear, errors, features
 
 import whiten
 
@@ -15,11 +15,11 @@ def distance_from_white(y):
 
 
 @each_rule
-@pytest.mark.parametrize(("alpha", "dead_steps"), [(1e-2, 500), (0.1, 500)])
-def test_a_channel_that_dies_and_revives(torch_path, criterion, alpha, dead_steps):
-    layer = torch_path.layer(whiten.SWBN, 8, alpha=alpha, criterion=criterion)
+@pytest.mark.parametrize("alpha", [1e-2, 0.1])
+def test_a_channel_that_dies_and_revives(criterion, alpha):
+    layer = whiten.SWBN(8, alpha=alpha, criterion=criterion)
     with torch.no_grad():
-        for _ in range(dead_steps):
+        for _ in range(500):
             layer(torch.randn(64, 8) * (torch.arange(8) > 0))
         assert layer.whitening.abs().max() <= 1001
         for _ in range(300):
@@ -28,7 +28,7 @@ def test_a_channel_that_dies_and_revives(torch_path, criterion, alpha, dead_step
 
 
 @each_rule
-@pytest.mark.parametrize("size", [128, 512])
+@pytest.mark.parametrize("size", [128, pytest.param(512, marks=pytest.mark.slow)])
 def test_channels_that_move_together(torch_path, criterion, size):
     layer = torch_path.layer(whiten.SWBN, size, alpha=5.12 / size, criterion=criterion)
     with torch.no_grad():
@@ -45,7 +45,7 @@ def test_a_long_step_is_cut_short_on_every_path(path, criterion, size):
     assert layer.whitening.abs().max() < 1.5
 
 
-@pytest.mark.parametrize("size", [8, 66])
+@pytest.mark.parametrize("size", [8, dear(66)])
 def test_a_dead_channels_gain_stops_at_a_thousand_on_every_path(path, size):
     layer, x = path.layer(whiten.SWBN, size, alpha=0.01), torch.randn(200, size)
     layer.whitening[0, 0, 0], x[:, 0] = 1000.0, 0.0
@@ -59,18 +59,5 @@ def test_an_ordinary_step_is_the_papers(path, criterion):
     layer(x.to(path.device))
     R = torch.corrcoef(x.double().T)
     E = R - torch.eye(16)
-    assert (
-        oracle.error(layer.whitening, torch.eye(16) - 1e-2 * (E if criterion == "kl" else E @ R / E.norm()))
-        < 1e-6
-    )
-
-
-@pytest.mark.parametrize("size", [8, 66])
-@pytest.mark.parametrize("kind", [whiten.SWBN, whiten.IterNorm])
-@pytest.mark.parametrize("training", [True, False], ids=["training", "untracked evaluation"])
-def test_a_variance_that_overflows_does_not_pass_for_zeros(path, kind, size, training):
-    layer, x = path.layer(kind, size, track_running_stats=training).train(training), torch.randn(70, size)
-    x[5, 3] = 1e21  # its square overflows even where a BLAS divides by the count first
-    before = {name: buffer.clone() for name, buffer in layer.named_buffers()}
-    assert not layer(x.to(path.device))[:, 3].isfinite().any()
-    assert all(torch.equal(buffer, before[name]) for name, buffer in layer.named_buffers())
+    change = E if criterion == "kl" else E @ R / E.norm()
+    assert oracle.error(layer.whitening, torch.eye(16) - 1e-2 * change) < 1e-6

@@ -5,7 +5,16 @@ from functools import partial
 import oracle
 import pytest
 import torch
-from cases import assert_rounds_well, assert_within, errors, features, noise, randomised, step
+from cases import (
+    assert_follows_the_oracle,
+    assert_rounds_well,
+    assert_within,
+    errors,
+    features,
+    noise,
+    randomised,
+    step,
+)
 
 import whiten
 
@@ -13,9 +22,7 @@ import whiten
 @pytest.mark.parametrize(("shape", "groups"), [((200, 24), 1), ((20, 80), 1), ((4, 12, 5, 5), 3)])
 def test_matches_the_oracle(path, shape, groups):
     layer = randomised(path.layer(whiten.ZCANorm, shape[1], groups))
-    exact = oracle.of(layer)
-    for training in (True, False):
-        assert_within(errors(layer.train(training), features(shape), exact=exact), 1e-5)
+    assert_follows_the_oracle(layer, features(shape))
 
 
 def test_output_is_white(torch_path):
@@ -35,10 +42,10 @@ DEGENERATE = {
 
 
 @pytest.mark.parametrize("x", DEGENERATE.values(), ids=DEGENERATE)
-def test_gradient_at_repeated_and_zero_eigenvalues(torch_path, x):
-    layer = torch_path.layer(whiten.ZCANorm, 4, eps=1e-3, dtype=torch.float64)
+def test_gradient_at_repeated_and_zero_eigenvalues(float64_path, x):
+    layer = float64_path.layer(whiten.ZCANorm, 4, eps=1e-3, dtype=torch.float64)
     assert_within(errors(layer, x.double()), 1e-10)
-    assert torch.autograd.gradcheck(layer, x.double().requires_grad_())
+    assert torch.autograd.gradcheck(layer, x.double().requires_grad_(), fast_mode=True)
 
 
 def test_duplicate_features_stay_finite_where_eps_is_lost_in_rounding(torch_path):
@@ -46,16 +53,6 @@ def test_duplicate_features_stay_finite_where_eps_is_lost_in_rounding(torch_path
     results = step(torch_path.layer(whiten.ZCANorm, 8), x, noise(x))
     assert all(value.isfinite().all() for value in results.values())
     assert oracle.error(results["y"].var(0, correction=0), torch.full((8,), 0.5)) < 1e-5
-
-
-def test_a_bad_batch_shows_but_spares_the_running_statistics(torch_path):
-    layer, x = torch_path.layer(whiten.ZCANorm, 8, 2), features((30, 8))
-    x[3, 1] = torch.nan
-    y = layer(x)
-    assert y[:, :4].isnan().all() and y[:, 4:].isfinite().all()
-    assert torch.equal(layer.running_wm[0], torch.eye(4)) and not torch.equal(
-        layer.running_wm[1], torch.eye(4)
-    )
 
 
 def test_a_second_derivative_is_refused(torch_path):
@@ -70,11 +67,10 @@ scaled = partial(whiten.ZCANorm, solver="newton_schulz")
 
 def test_newton_schulz_is_exact(path):
     layer = randomised(path.layer(scaled, 12, 2))
-    exact = oracle.of(layer)
-    for training in (True, False):
-        assert_within(errors(layer.train(training), features((3, 12, 5, 5), 12), exact=exact), 1e-5)
+    assert_follows_the_oracle(layer, features((3, 12, 5, 5), 12))
 
 
+@pytest.mark.slow_if_interpreted
 def test_newton_schulz_is_exact_on_fewer_samples_than_channels(fused_path):
     layer = randomised(fused_path.layer(scaled, 70, track_running_stats=False))
     assert_within(errors(layer, features((10, 70), 70)), 1e-5)
@@ -99,21 +95,13 @@ def test_newton_schulz_stays_finite_at_rank_one(torch_path, shape, scale):
     assert results["y"].var(0, correction=0).sum() < 1.05
 
 
-def test_newton_schulz_is_differentiable_twice(torch_path):
-    layer = randomised(torch_path.layer(scaled, 3, dtype=torch.float64))
+def test_newton_schulz_is_differentiable_twice(float64_path):
+    layer = randomised(float64_path.layer(scaled, 3, dtype=torch.float64))
     x = torch.randn(7, 3, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradcheck(layer, x) and torch.autograd.gradgradcheck(layer, x)
+    assert torch.autograd.gradcheck(layer, x) and torch.autograd.gradgradcheck(layer, x, fast_mode=True)
 
 
 @pytest.mark.parametrize("solver", ["svd", None, ["eigh"]])
 def test_names_a_bad_solver(solver):
     with pytest.raises(ValueError, match='solver must be "eigh" or "newton_schulz"'):
         whiten.ZCANorm(8, solver=solver)
-
-
-@pytest.mark.parametrize("fused", [True, False])
-def test_newton_schulz_compiles_with_dynamic_shapes(fused):
-    torch.compiler.reset()
-    layer = randomised(scaled(8, 2, fused=fused))
-    layer.compile(fullgraph=True, dynamic=True, backend="aot_eager")
-    assert_within(errors(layer, features((40, 8), 16)), 1e-5)

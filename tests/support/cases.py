@@ -3,7 +3,18 @@
 import itertools
 
 import oracle
+import pytest
 import torch
+
+
+def dear(*values, **keywords):
+    """A parameter set that only the full run takes through Triton's interpreter."""
+    return pytest.param(*values, marks=pytest.mark.slow_if_interpreted, **keywords)
+
+
+def uninterpreted(*values, **keywords):
+    """A parameter set for every path but the interpreter."""
+    return pytest.param(*values, marks=pytest.mark.not_interpreted, **keywords)
 
 
 def features(shape, rank=None, axis=1, seed=0):
@@ -47,6 +58,14 @@ def statistics(layer):
     return {name: buffer.clone() for name, buffer in layer.named_buffers() if name not in solved}
 
 
+def saved_beside(layer, x):
+    """The bytes that a call keeps for its backward, apart from x itself."""
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        layer(x)
+    return sum(tensor.untyped_storage().nbytes() for tensor in saved if tensor.data_ptr() != x.data_ptr())
+
+
 def errors(layer, x, dy=None, exact=None):
     """The relative error of each result of one call. Pass `exact` to follow a layer through several."""
     dy = noise(x) if dy is None else dy
@@ -54,9 +73,16 @@ def errors(layer, x, dy=None, exact=None):
     return {name: oracle.error(value, expected[name]) for name, value in step(layer, x, dy).items()}
 
 
-def assert_rounds_well(layer, x):
+def assert_follows_the_oracle(layer, x, tolerance=1e-5):
+    """In a training call, and then in evaluation."""
+    exact = oracle.of(layer)
+    for training in (True, False):
+        assert_within(errors(layer.train(training), x, exact=exact), tolerance)
+
+
+def assert_rounds_well(layer, x, dy=None):
     """Half precision may cost twice the rounding of the exact result, and nothing in the float32 results."""
-    dy = noise(x)
+    dy = noise(x) if dy is None else dy
     expected = oracle.of(layer).step(x, dy, layer.training)
     for name, value in step(layer, x, dy).items():
         rounding = oracle.error(torch.tensor(expected[name]).to(value.dtype), expected[name])

@@ -210,6 +210,7 @@ def fake_conda(tmp_path, action):
     return str(client)
 
 
+@pytest.mark.slow
 def test_for_a_cuda_12_driver_the_compiler_is_fetched_and_then_removed(tmp_path):
     fake_toolkit(tmp_path / "toolkit", "13.0")
     fake_toolkit(tmp_path / "channel", "12.8")
@@ -220,6 +221,7 @@ def test_for_a_cuda_12_driver_the_compiler_is_fetched_and_then_removed(tmp_path)
     assert not Path(re.search(r"CUDA extension with (.+) \(CUDA 12\.8\)", log)[1]).exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_client", [False, True])
 def test_if_it_cannot_be_fetched_the_build_gives_the_documented_commands(tmp_path, has_client):
     fake_toolkit(tmp_path / "toolkit", "13.0")
@@ -230,6 +232,7 @@ def test_if_it_cannot_be_fetched_the_build_gives_the_documented_commands(tmp_pat
     assert textwrap.indent(commands[1], "    ") in log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("environment", "message", "expected"),
     [
@@ -252,12 +255,14 @@ def test_the_cpu_extension_is_left_out_where_it_has_no_kernels(backend, monkeypa
     assert value in importlib.import_module("buildtools.cpu").reason_to_skip()
 
 
+@pytest.mark.slow
 def test_a_compile_error_in_the_cpu_extension_fails_the_build_too(tmp_path):
     broken = fake_toolkit(tmp_path / "broken", compile="echo 'error: expected a semicolon' >&2; exit 2")
     log, files = build_wheel(tmp_path, WHITEN_NO_CUDA="1", CXX=str(broken))
     assert files is None and "expected a semicolon" in log and "WHITEN_NO_CPU_EXTENSION=1" in log
 
 
+@pytest.mark.slow
 def test_a_compile_error_fails_the_build_and_is_shown(tmp_path):
     fake_toolkit(tmp_path / "toolkit", compile="echo 'error: expected a semicolon' >&2; exit 2")
     log, files = build_wheel(tmp_path)

@@ -1,0 +1,221 @@
+"""One plan serves every call like its first, and no other call."""
+
+import copy
+import weakref
+from functools import partial
+
+import oracle
+import pytest
+import torch
+from cases import assert_within, errors, features, randomised, statistics
+from torch.nn.utils import parametrize
+
+import whiten
+from whiten import _backends
+from whiten._backends import blas
+from whiten._core import plan
+from whiten._core.stages import KernelFailure, Refusal
+
+each_layer = pytest.mark.parametrize("kind", [whiten.IterNorm, whiten.SWBN])
+
+
+def used(path, kind):
+    """A layer whose call has a plan, a copy that takes the reference, and the batch."""
+    layer, x = randomised(path.layer(kind, 4)), features((6, 4, 2), rank=4).to(path.device)
+    layer(x)
+    twin = copy.deepcopy(layer)
+    twin.fused = False
+    return layer, twin, x
+
+
+def swapped(layer, name):
+    """Behind the layer's back, as `functional_call` does it."""
+    tensors = layer._buffers if name in layer._buffers else layer._parameters
+    tensors[name] = type(tensors[name])(2 * tensors[name].detach())
+
+
+def assigned(**values):
+    return lambda layer: [setattr(layer, name, value) for name, value in values.items()]
+
+
+CHANGES = {
+    "frozen": whiten.freeze,
+    "evaluation": lambda layer: layer.eval(),
+    "momentum": assigned(momentum=0.7),
+    "a cumulative average": assigned(momentum=None),
+    "eps": assigned(eps=0.5),
+    "an activation": assigned(activation="relu"),
+    "a bound on the trace": assigned(max_trace=2.0),
+    "a tensor for alpha": assigned(alpha=torch.tensor(0.1)),
+    "T and criterion": lambda layer: vars(layer).update(T=2, criterion="fro", alpha=0.1),
+    "no tracking": assigned(track_running_stats=False),
+    "no bias": assigned(bias=None),
+    "another weight": partial(swapped, name="weight"),
+    "another mean": partial(swapped, name="running_mean"),
+    "a half weight": lambda layer: setattr(layer.weight, "data", layer.weight.data.half()),
+    "a half mean": lambda layer: setattr(layer.running_mean, "data", layer.running_mean.zero_().half()),
+    "a strided weight": lambda layer: setattr(layer.weight, "data", layer.weight.data.repeat(2)[::2]),
+    "a dense weight": lambda layer: setattr(layer.weight, "data", layer.weight.data.repeat(1, 4, 1).triu()),
+    "float64 statistics": lambda layer: setattr(layer, "running_mean", layer.running_mean.double()),
+    "parametrised": lambda layer: parametrize.register_parametrization(layer, "weight", torch.nn.Softplus()),
+}
+
+
+@pytest.mark.not_interpreted
+@each_layer
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_the_next_call_sees_a_change_to_the_layer(fused_path, kind, change):
+    layer, twin, x = used(fused_path, kind)
+    change(layer)
+    change(twin)
+    for scale in (2, 3):
+        torch.testing.assert_close(layer(scale * x), twin(scale * x), rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(statistics(layer), statistics(twin), rtol=1e-5, atol=1e-5)
+
+
+INPUTS = {
+    "transposed": lambda x: x.mT.contiguous().mT,
+    "with gaps": lambda x: x.repeat(1, 1, 2)[:, :, ::2],
+    "bfloat16": torch.Tensor.bfloat16,
+    "shorter": lambda x: x[1:],
+    "of the same form": lambda x: torch.cat([x, x.square(), -x], 2),
+    "empty": lambda x: x[:0],
+}
+
+
+@pytest.mark.parametrize("change", INPUTS.values(), ids=INPUTS)
+def test_another_input_is_not_taken_for_the_last(fused_path, change):
+    layer, twin, x = used(fused_path, whiten.IterNorm)
+    torch.testing.assert_close(layer(change(x)), twin(change(x)))
+
+
+def test_statistics_that_appear_later_are_tracked():
+    layer, twin, x = whiten.IterNorm(4, track_running_stats=False), whiten.IterNorm(4), features((6, 4))
+    layer(x)
+    layer.track_running_stats = True
+    for name, buffer in twin.named_buffers():
+        setattr(layer, name, buffer.clone())
+    assert torch.equal(layer(x), twin(x))
+    torch.testing.assert_close(layer.state_dict(), twin.state_dict())
+
+
+@pytest.mark.not_interpreted
+@each_layer
+def test_no_tensor_of_a_call_is_kept(fused_path, kind):
+    layer, _, x = used(fused_path, kind)
+    old = [weakref.ref(tensor) for tensor in (x, layer.weight, layer.running_mean)]
+    layer.weight = layer.running_mean = x = None
+    assert [tensor() for tensor in old] == [None] * 3
+
+
+def test_a_batch_of_one_sample_is_still_refused():
+    layer, x = whiten.IterNorm(4), features((6, 4))
+    layer(x)
+    with pytest.raises(ValueError, match="more than 1 value per channel"):
+        layer(x[:1])
+
+
+@pytest.mark.slow_if_interpreted
+def test_a_batch_size_may_cross_to_the_other_side_and_back(fused_path):
+    """With fewer samples than channels, the solver works on the samples."""
+    layer = randomised(fused_path.layer(whiten.IterNorm, 66, T=2))
+    exact = oracle.of(layer)
+    for batch in (70, 65, 66, 9, 20, 131):
+        assert_within(errors(layer, features((batch, 66)), exact=exact), 1e-5)
+
+
+def test_two_batch_sizes_may_wait_for_their_backward_together(fused_path):
+    layer = randomised(fused_path.layer(whiten.IterNorm, 66, T=1))
+    batches = [features((samples, 66)).to(fused_path.device).requires_grad_() for samples in (9, 20)]
+    for x, y in [(x, layer(x)) for x in batches]:
+        expected = oracle.of(layer).step(x, x)["dx"]
+        assert oracle.error(torch.autograd.grad(y, x, x)[0], expected) < 1e-5
+
+
+class StandIn:
+    """A back end with the portable one's stages, which counts what it is asked and fails on request."""
+
+    def __init__(self):
+        self.refusals, self.fails, self.prepared, self.runs = [], False, 0, 0
+
+    def declines(self, problem, stage):
+        return self.refusals.pop() if self.refusals else None
+
+    def prepare(self, problem, stages, needs):
+        self.prepared += 1
+        return partial(self.run, blas.prepare(problem, stages, needs))
+
+    def run(self, step, call):
+        self.runs += 1
+        if self.fails:
+            raise KernelFailure(Refusal("it was asked to fail"))
+        step(call)
+
+
+@pytest.fixture
+def backend(monkeypatch):
+    backend = StandIn()
+    monkeypatch.delenv("WHITEN_BACKEND", raising=False)
+    monkeypatch.setattr(_backends, "for_device", lambda device: (backend, blas))
+    monkeypatch.setattr(plan, "plans", type(plan.plans)())
+    monkeypatch.setattr(plan, "failures", {})
+    return backend
+
+
+@pytest.mark.parametrize("sizes", [100, pytest.param(2000, marks=pytest.mark.slow)])
+def test_many_batch_sizes_make_one_plan(backend, sizes):
+    layer, x = whiten.IterNorm(2, T=0, track_running_stats=False), torch.randn(sizes + 2, 2)
+    with torch.no_grad():
+        for samples in range(2, sizes + 2, 2):
+            layer(x[:samples])
+            layer(x, mask=torch.arange(len(x)) <= samples)
+    assert (backend.runs, backend.prepared) == (sizes, 1)
+
+
+def test_the_sample_side_makes_a_plan_for_each_tile_of_samples(backend):
+    layer, x = whiten.IterNorm(140, T=0, track_running_stats=False), torch.randn(150, 140)
+    for samples in range(2, 150, 3):
+        layer(x[:samples])
+    assert backend.prepared <= 4
+
+
+def test_the_least_recently_used_plan_makes_room(backend, monkeypatch):
+    monkeypatch.setattr(plan, "MOST_PLANS", 2)
+    prepared = []
+    for channels in (2, 3, 2, 4, 2, 3):
+        whiten.IterNorm(channels)(torch.randn(9, channels))
+        prepared.append(backend.prepared)
+    assert prepared == [1, 2, 2, 3, 3, 4]
+
+
+@pytest.mark.parametrize("fails_in", ["forward", "backward"])
+def test_a_kernel_that_failed_is_not_tried_again_once_its_plan_has_gone(backend, monkeypatch, fails_in):
+    monkeypatch.setattr(plan, "MOST_PLANS", 1)
+    layer, x = randomised(whiten.IterNorm(4, activation="silu")), features((9, 4))
+    exact, backend.fails = oracle.of(layer), fails_in == "forward"
+    hook = layer.register_forward_hook(lambda *_: setattr(backend, "fails", True))
+    assert_within(errors(layer, x, exact=exact), 1e-5)
+    hook.remove()
+
+    backend.fails, backend.runs = False, 0
+    whiten.IterNorm(3)(torch.randn(9, 3))
+    assert_within(errors(layer, x, exact=exact), 1e-5)
+    assert backend.runs == 1  # for the other layer
+
+
+@pytest.mark.parametrize(("lasts", "runs"), [(True, 0), (False, 2)])
+def test_only_a_refusal_that_does_not_last_is_asked_again(backend, lasts, runs):
+    layer, x = whiten.IterNorm(4).eval(), features((9, 4))
+    backend.refusals = [Refusal("not now", lasts=lasts)] * 2  # one for each stage, or for each call
+    for _ in range(4):
+        torch.testing.assert_close(layer(x), x)
+    assert backend.runs == runs
+
+
+def test_a_switch_takes_effect_at_the_next_call(monkeypatch):
+    layer, x = whiten.IterNorm(4).double(), features((9, 4)).double()
+    monkeypatch.setenv("WHITEN_BACKEND", "auto")
+    layer(x)
+    monkeypatch.setenv("WHITEN_BACKEND", "kernels")
+    with pytest.raises(RuntimeError, match="float64"):
+        layer(x)
