@@ -11,6 +11,8 @@ from torch import Tensor, fx, nn
 
 from ._core.compat import traced_assert
 
+ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "silu": nn.SiLU}
+
 
 def transparent_identity() -> nn.Identity:
     """An `nn.Identity` that leaves no node in a trace, where it would keep a convolution from its ReLU."""
@@ -20,23 +22,37 @@ def transparent_identity() -> nn.Identity:
 
 
 class ChannelLinear(nn.Module):
-    """A fixed, grouped linear map along one axis: a whitening layer that could not be merged."""
+    """A fixed, grouped linear map along one axis, and its activation: a layer that could not be merged."""
+
+    __constants__ = ("activation",)
+    activation = ""  # of a module that was stored without one
 
     matrix: Tensor  # (C, c), laid out as the weight of a grouped convolution
     offset: Tensor  # (C,)
 
-    def __init__(self, matrix: Tensor, offset: Tensor, channel_axis: int) -> None:
+    def __init__(self, matrix: Tensor, offset: Tensor, channel_axis: int, activation: str = "") -> None:
         super().__init__()
+        self.activation = activation
         self.channel_axis = channel_axis
         self.num_groups = matrix.shape[0] // matrix.shape[1]
         self.register_buffer("matrix", matrix)
         self.register_buffer("offset", offset)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        return channel_linear(x, self.matrix, self.offset, self.num_groups, self.channel_axis, mask)
+        y = channel_linear(x, self.matrix, self.offset, self.num_groups, self.channel_axis, mask)
+        if self.activation == "relu":
+            return F.relu(y)
+        return F.silu(y) if self.activation == "silu" else y
 
     def extra_repr(self) -> str:
-        return f"{len(self.offset)}, num_groups={self.num_groups}, channel_axis={self.channel_axis}"
+        shown = f"{len(self.offset)}, num_groups={self.num_groups}, channel_axis={self.channel_axis}"
+        return f"{shown}, activation={self.activation!r}" if self.activation else shown
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:  # type: ignore[override]
+        for name in self._buffers:
+            if f"{prefix}norm.{name}" in state_dict:  # saved where timm's activation was not fused
+                state_dict[prefix + name] = state_dict.pop(f"{prefix}norm.{name}")
+        super()._load_from_state_dict(state_dict, prefix, *others)
 
 
 class ChannelProjection(ChannelLinear):

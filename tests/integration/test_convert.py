@@ -11,11 +11,6 @@ import whiten
 LAYERS = [whiten.IterNorm, whiten.SWBN, whiten.ZCANorm, whiten.CholeskyNorm]
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 def trained(model):
     """Give every BatchNorm statistics and affine parameters far from their initial values."""
     for norm in model.modules():
@@ -158,12 +153,57 @@ def test_warnings_name_the_layer_and_the_caller():
     assert {w.filename for w in caught} == {__file__}
 
 
-def test_statistics_frozen_by_the_flag_stay_frozen():
-    norm, x = trained(nn.BatchNorm1d(4)), torch.randn(6, 4)
+@pytest.mark.parametrize("layer", LAYERS)
+def test_statistics_frozen_by_the_flag_stay_frozen_until_it_is_set_again(layer):
+    norm, x = trained(nn.BatchNorm1d(4)), torch.randn(20, 4).cumsum(1)
     norm.track_running_stats = False
-    converted = whiten.convert(norm, whiten.IterNorm)
+    converted = whiten.convert(norm, layer)
+    before = converted(x)
+    torch.testing.assert_close(before, norm(x))
     converted.train()(x)
-    torch.testing.assert_close(converted.eval()(x), norm(x))
+    assert torch.equal(converted.eval()(x), before)
+    torch.testing.assert_close(whiten.fold(converted)(x), before)
+    converted.track_running_stats = True
+    converted.train()(x)
+    assert not torch.allclose(converted.eval()(x), before)
+
+
+def test_batch_norms_default_momentum_gives_a_covariance_layers_default():
+    assert [whiten.convert(nn.BatchNorm1d(4), layer).momentum for layer in LAYERS] == [
+        "auto",
+        0.1,
+        "auto",
+        "auto",
+    ]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("width", "size"), [(1, 1), (3, 3), (24, 12), (37, 37), (58, 29), (64, 16), (1000, 20), (4096, 16)]
+)
+def test_the_default_groups_suit_the_width(width, size):
+    assert whiten.convert(nn.BatchNorm1d(width), whiten.SWBN).num_channels == size
+    assert whiten.convert(nn.BatchNorm1d(width), whiten.SWBN, num_channels=1).num_channels == 1
+
+
+def test_a_width_that_cannot_be_split_says_that_it_is_not_whitened():
+    with pytest.warns(UserWarning, match="257 features"):
+        assert whiten.convert(nn.BatchNorm1d(257), whiten.IterNorm).num_channels == 1
+
+
+@pytest.mark.parametrize("layer", [whiten.IterNorm, whiten.SWBN])
+@pytest.mark.parametrize("affine", [True, "dense"])
+def test_groups_that_convert_chose_give_way_to_a_checkpoints(layer, affine):
+    stored, x = layer(32, affine=affine, eps=1e-5), torch.randn(64, 32).cumsum(1)
+    stored(x)
+    converted = whiten.convert(trained(nn.BatchNorm1d(32)), layer, affine=affine, momentum=stored.momentum)
+    weight = converted.weight
+    converted.load_state_dict(stored.state_dict())
+    assert converted.num_groups == 1 and converted.weight is weight
+    for training in (False, True, False):
+        assert torch.equal(converted.train(training)(x), stored.train(training)(x))
+    with pytest.raises(RuntimeError, match="num_groups=1"):
+        whiten.convert(nn.BatchNorm1d(32), layer, num_groups=2).load_state_dict(stored.state_dict())
 
 
 def test_an_optimiser_made_before_still_trains_the_layer():
@@ -295,6 +335,8 @@ def test_bad_arguments_are_named():
             whiten.convert(small_net(), layer)
     with pytest.raises(TypeError, match="where must be"):
         whiten.convert(small_net(), whiten.SWBN, where="bn1")
+    with pytest.raises(TypeError, match="keep_correlations"):
+        whiten.convert(small_net(), whiten.IterNorm, keep_correlations="no")
     with pytest.raises(TypeError, match="groups"):
         whiten.convert(small_net(), whiten.SWBN, groups=2)
 

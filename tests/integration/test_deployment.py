@@ -16,10 +16,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::t
 
 
 def twin():
-    """Its layers fold into a convolution and a linear layer, or stay, on images and on vectors."""
+    """Its layers fold into a convolution and a linear layer, or stay, with and without an activation."""
     images = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.BatchNorm2d(4), nn.Flatten()
     vectors = nn.Linear(16, 4), nn.BatchNorm1d(4), nn.ReLU(), nn.BatchNorm1d(4), nn.BatchNorm1d(4)
-    return nn.Sequential(*images, *vectors).eval()
+    return nn.Sequential(*images, *vectors, nn.SiLU()).eval()
 
 
 @pytest.fixture
@@ -75,9 +75,17 @@ CAPTURES = {
 }
 
 
-@pytest.mark.parametrize("name", CAPTURES)
+SLOW = "onnx by dynamo"
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n == SLOW)) for n in CAPTURES])
 def test_every_outcome_of_folding_is_captured_for_any_batch_size(model, x, name):
     torch.testing.assert_close(CAPTURES[name](whiten.fold(model), x[:2])(x), model(x))
+
+
+@pytest.mark.parametrize("name", ["fx", "export", pytest.param(SLOW, marks=pytest.mark.slow)])
+def test_so_are_the_activations_of_a_model_that_is_not_folded(model, x, name):
+    torch.testing.assert_close(CAPTURES[name](model, x[:2])(x), model(x))
 
 
 @pytest.mark.parametrize("name", ["fx", "script", "trace", "onnx by torchscript"])
@@ -144,9 +152,9 @@ def test_static_quantisation_fuses_what_it_fuses_in_the_twin(quantization, model
     assert oracle.error(ours(x), model(x)) < 0.05
 
 
-def test_eager_static_quantisation_fuses_across_the_identity(quantization, model, x):
+def test_eager_static_quantisation_fuses_the_activation_that_took_a_layers_place(quantization, model, x):
     merged_only = nn.Sequential(*model[:3], *model[4:8]).eval()
-    folded = quantization.fuse_modules(whiten.fold(merged_only), [["0", "2"], ["4.merged", "6"]])
+    folded = quantization.fuse_modules(whiten.fold(merged_only), [["0", "1"], ["4.merged", "5"]])
     wrapped = quantization.QuantWrapper(folded)
     wrapped.qconfig = quantization.get_default_qconfig()
     quantization.prepare(wrapped, inplace=True)(x)
@@ -157,6 +165,7 @@ def test_eager_static_quantisation_fuses_across_the_identity(quantization, model
     assert oracle.error(quantised(x), merged_only(x)) < 0.05
 
 
-def test_copies_of_a_folded_model_leave_no_identity_in_a_trace(model):
+def test_copies_of_a_folded_model_leave_no_identity_in_a_trace():
+    model = nn.Sequential(nn.Conv1d(4, 4, 1), whiten.IterNorm(4), nn.ReLU())
     for folded in (copy.deepcopy(whiten.fold(model)), pickle.loads(pickle.dumps(whiten.fold(model)))):
         assert type(folded[1]) is nn.Identity and "Identity" not in kinds(fx.symbolic_trace(folded))

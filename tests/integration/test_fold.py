@@ -1,3 +1,4 @@
+import contextlib
 import copy
 
 import pytest
@@ -10,17 +11,15 @@ import whiten
 LAYERS = (whiten.IterNorm, whiten.SWBN, whiten.ZCANorm, whiten.CholeskyNorm)
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 def scrambled(layer):
     """A layer whose evaluation map is dense, not symmetric once scaled, and far from the identity."""
     with torch.no_grad():
         for name, tensor in layer.state_dict().items():
-            noise = torch.rand_like(tensor)
-            tensor.copy_((noise + noise.mT) / 2 if name in ("running_wm", "whitening") else noise + 0.5)
+            if name in ("running_wm", "whitening"):
+                noise = torch.rand_like(tensor)
+                tensor.copy_((noise + noise.mT) / 2)
+            elif name in ("weight", "bias", "running_mean", "running_var"):
+                tensor.copy_(torch.rand_like(tensor) + 0.5)
     return layer
 
 
@@ -167,6 +166,16 @@ def test_a_layer_that_is_given_a_mask_stays_and_applies_it(wiring):
     assert not merged(folded.norm) and torch.equal(torch.fx.symbolic_trace(folded)(x), folded(x))
 
 
+@pytest.mark.parametrize(("activation", "kind"), [("relu", nn.ReLU), ("silu", nn.SiLU)])
+@pytest.mark.parametrize(
+    ("source", "shape"), [(nn.Conv1d, (8, 4, 3)), (nn.Linear, (8, 4)), (nn.Linear, (8, 4, 4))]
+)
+def test_an_activation_is_kept_and_runs_once(activation, kind, source, shape):
+    layers = (norm(activation=activation) for _ in range(2))
+    model = nn.Sequential(source(4, 4, 1), *layers)
+    assert type(checked_fold(model, 5 * torch.randn(shape))[1]) is kind
+
+
 def test_a_layer_without_a_bias_merges():
     assert merged(checked_fold(nn.Sequential(nn.Conv1d(4, 4, 1), norm(bias=False)), torch.randn(2, 4, 3))[1])
 
@@ -296,14 +305,24 @@ class WithActivation(whiten.IterNorm):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: whiten.SWBN(4, track_running_stats=False), "track_running_stats=False"),
-        (whiten.IterNorm, "width is not known"),
+        (lambda: whiten.InstanceWhitening(4), None),
+        (lambda: whiten.IterNorm(4, track_running_stats=False), "track_running_stats=False"),
         (lambda: WithActivation(4), "forward of its own"),
     ],
 )
-def test_a_layer_that_is_no_fixed_linear_map_is_named(make, message):
-    with pytest.raises(ValueError, match=f"cannot fold '1' .*{message}"):
-        whiten.fold(nn.Sequential(nn.Linear(4, 4), make()))
+@pytest.mark.filterwarnings("error")
+def test_a_layer_that_is_no_fixed_map_stays_and_the_rest_is_folded(make, message):
+    model = nn.Sequential(nn.Conv1d(4, 4, 1), make(), nn.Conv1d(4, 4, 1), norm()).eval()
+    with pytest.warns(UserWarning, match=f"'1' .*{message}") if message else contextlib.nullcontext():
+        folded = whiten.fold(model)
+    x = torch.randn(2, 4, 9)
+    assert type(folded[1]) is type(model[1]) and folded[1] is not model[1] and merged(folded[3])
+    torch.testing.assert_close(folded(x), model(x))
+
+
+def test_a_layer_without_a_width_is_named():
+    with pytest.raises(ValueError, match=r"cannot fold '1' .*width is not known"):
+        whiten.fold(nn.Sequential(nn.Linear(4, 4), whiten.IterNorm()))
 
 
 def test_only_modules_are_folded():

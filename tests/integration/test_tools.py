@@ -1,6 +1,6 @@
-"""The rows of docs/tools.md, against the real libraries. Those that need two ranks are in test_ranks.py.
+"""What the manual says of other libraries, tested against them. What needs two ranks is in test_ranks.py.
 
-Where a row gives a line to use, its test also shows that the tool alone falls short.
+Where it gives a line to use, its test also shows that the tool alone falls short.
 """
 
 import copy
@@ -37,9 +37,9 @@ def scales_of(model):
 
 
 def statistics_move(model, x):
-    before = copy.deepcopy(list(model.buffers()))
+    before = copy.deepcopy(model.state_dict())
     model.train()(x)
-    return not all(map(torch.equal, model.buffers(), before))
+    return not all(map(torch.equal, model.state_dict().values(), before.values()))
 
 
 def decayed(optimiser):
@@ -84,8 +84,10 @@ def assert_averages_everything(make_average, model, x):
     before = copy.deepcopy(model.state_dict())
     model(x)
     update(model)
-    expected = {name: (before[name] + tensor) / 2 for name, tensor in model.state_dict().items()}
-    torch.testing.assert_close(dict(average.module.state_dict()), expected)
+    found = average.module.state_dict()
+    for name, tensor in model.state_dict().items():
+        if tensor.is_floating_point() and not name.endswith("running_wm"):  # which is solved from the rest
+            torch.testing.assert_close(found[name], (before[name] + tensor) / 2)
 
 
 def test_torch_averaged_model_with_buffers(model, x):
@@ -108,13 +110,6 @@ def timm():
 def test_timm_norm_layer_of_a_resnet(timm):
     model = timm.create_model("test_resnet", norm_layer=partial(whiten.IterNorm, num_channels=8))
     assert_trains(model, torch.randn(4, 3, 64, 64))
-
-
-@pytest.mark.parametrize("name", ["test_efficientnet", "regnetx_002"])
-def test_timm_norm_layer_of_other_families(timm, name):
-    with pytest.raises(AssertionError, match="No equivalent norm_act layer"):
-        timm.create_model(name, norm_layer=whiten.SWBN)
-    assert_trains(whiten.convert(timm.create_model(name), whiten.SWBN), torch.randn(2, 3, 32, 32))
 
 
 def test_timm_freeze(timm, model, x):
@@ -226,7 +221,7 @@ def test_lightning_trainer(task, fit):
     stored = torch.load(trainer.checkpoint_callback.best_model_path, weights_only=True)["state_dict"]
     torch.testing.assert_close(stored, task.state_dict(), rtol=0, atol=0)
     assert all(layer.running_mean.any() and layer.bias.any() for layer in layers_of(task))
-    assert {buffer.dtype for buffer in task.buffers()} == {torch.float32}
+    assert {buffer.dtype for buffer in task.buffers()} == {torch.float32, torch.long}
 
 
 def test_lightning_sync_batchnorm(lightning, task):
@@ -264,22 +259,32 @@ def resnet(transformers):
     return transformers.ResNetForImageClassification(config)
 
 
-@pytest.mark.parametrize("layer", [partial(whiten.SWBN, alpha=0.05), partial(whiten.IterNorm, num_groups=2)])
-def test_transformers_reloading_a_converted_model(transformers, resnet, layer, tmp_path):
+@pytest.mark.parametrize(
+    ("layer", "trained"),
+    [
+        (partial(whiten.SWBN, alpha=0.05), True),
+        (partial(whiten.IterNorm, num_groups=2), True),
+        (partial(whiten.IterNorm), False),
+    ],
+)
+def test_transformers_restores_a_converted_model_or_raises(transformers, resnet, layer, trained, tmp_path):
     class Whitened(transformers.ResNetForImageClassification):
         def __init__(self, config):
             super().__init__(config)
             whiten.convert(self, layer.func, **layer.keywords)
 
-    images = torch.randn(8, 3, 16, 16)
-    whiten.convert(resnet, layer.func, **layer.keywords).train()(images)
+    first, second, images = torch.randn(3, 8, 3, 16, 16)
+    if trained:
+        resnet(first), resnet(second)
+    whiten.convert(resnet, layer.func, **layer.keywords).train()(first)
     resnet.save_pretrained(tmp_path)
-    expected = resnet.eval()(images).logits
     reloaded, report = Whitened.from_pretrained(tmp_path, output_loading_info=True)
-    assert torch.equal(reloaded(images).logits, expected) and not any(report.values())
+    assert not any(report.values())
     torch.testing.assert_close(reloaded.state_dict(), resnet.state_dict(), rtol=0, atol=0)
-    if layer.func is whiten.SWBN:  # its keys are BatchNorm's and one more, so the plain class loads them
-        assert not torch.allclose(type(resnet).from_pretrained(tmp_path)(images).logits, expected, atol=1e-3)
+    for training in (False, True):
+        assert torch.equal(reloaded.train(training)(images).logits, resnet.train(training)(images).logits)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        type(resnet).from_pretrained(tmp_path)
 
 
 def test_transformers_batches(transformers, resnet):

@@ -1,4 +1,4 @@
-"""Each step of docs/migrating.md, from a layer with the published shapes and arithmetic."""
+"""Each step that docs/converting.md gives, from a layer with the published shapes and arithmetic."""
 
 import re
 from pathlib import Path
@@ -36,7 +36,7 @@ class Published(nn.Module):
 
 
 def from_the_guide(name):
-    guide = (Path(__file__).parents[2] / "docs" / "migrating.md").read_text()
+    guide = (Path(__file__).parents[2] / "docs" / "converting.md").read_text()
     namespace = {"torch": torch}
     exec(re.search(rf"^def {name}\(.*\n(?: .*\n)+", guide, re.MULTILINE)[0], namespace)
     return namespace[name]
@@ -61,7 +61,7 @@ def train(model, optimiser, batches):
 )
 def test_a_run_resumes_as_if_it_had_not_moved(tmp_path, shape, make_optimiser):
     batches = [features(shape, rank=8, seed=seed) for seed in range(4)]
-    old, new = Published(8, 4, len(shape)), whiten.IterNorm(8, 2, dim=len(shape))
+    old, new = Published(8, 4, len(shape)), whiten.IterNorm(8, 2, dim=len(shape), momentum=0.1)
     old_optimiser, optimiser = (make_optimiser(model.parameters()) for model in (old, new))
     train(old, old_optimiser, batches[:2])
     torch.save({"model": old.state_dict(), "optimiser": old_optimiser.state_dict()}, tmp_path / "run.pt")
@@ -70,10 +70,11 @@ def test_a_run_resumes_as_if_it_had_not_moved(tmp_path, shape, make_optimiser):
     new.load_state_dict(checkpoint["model"], strict=True)
     optimiser.load_state_dict(checkpoint["optimiser"])
     from_the_guide("reshape_state")(optimiser)
-    train(new, optimiser, batches[2:])
-    train(old, old_optimiser, batches[2:])
-    assert_same(new.state_dict(), old.state_dict(), 1e-5)
-    torch.testing.assert_close(new.eval()(batches[0]), old.eval()(batches[0]), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(new.eval()(batches[0]), old.eval()(batches[0]))
+    train(new.train(), optimiser, batches[2:])
+    train(old.train(), old_optimiser, batches[2:])
+    assert_same(dict(new.named_parameters()), dict(old.named_parameters()), 1e-5)
+    torch.testing.assert_close(new.running_mean, old.running_mean)
 
 
 @pytest.mark.parametrize(

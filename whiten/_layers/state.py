@@ -259,6 +259,9 @@ class State(LazyModuleMixin, compat.NormBase):
         strict: bool,
         *reports: list[str],
     ) -> None:
+        for name in (*self._parameters, *self._buffers, "colouring"):
+            if f"{prefix}norm.{name}" in state_dict:  # saved where timm's activation was not fused
+                state_dict[prefix + name] = state_dict.pop(f"{prefix}norm.{name}")
         stored = {
             name: tensor
             for name in (*self._parameters, *self._buffers)

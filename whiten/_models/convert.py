@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import math
 import warnings
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,15 +11,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from .._core import checks
 from .._core.compat import BatchNorm, hook_state
 from .._layers.base import Whitening
 from .._layers.decorrelation import Decorrelation
-from .._statistics import inherited
-from .surgery import check_model, defined_by, describe, has_hooks
+from .._statistics import colouring, inherited
+from . import fusing, timm_norms
+from .surgery import check_model, defined_by, describe, full_name, has_hooks
 
 _TORCH_NORMS = ("torch.nn.modules.batchnorm._BatchNorm", "torch.nn.modules.batchnorm.SyncBatchNorm")
-# These compute act(drop(batch_norm(x))). They are known by name, so that timm need not be installed.
-_TIMM_NORMS = ("timm.layers.norm_act.BatchNormAct2d", "timm.layers.norm_act.SyncBatchNormAct")
+_TRANSFORMERS_MODEL = "transformers.modeling_utils.PreTrainedModel"
 _DEFAULT_MOMENTUM = 0.1  # BatchNorm's
 _GROUP_SIZE = 16  # costs about what BatchNorm does, and a batch of 32 vectors has the samples for it
 
@@ -30,19 +30,24 @@ def convert(
     layer: type[Whitening],
     *,
     where: Callable[[str, nn.Module], bool] | None = None,
+    keep_correlations: bool | None = None,
     **layer_kwargs: Any,
 ) -> nn.Module:
     """Replace the BatchNorm layers of `model` with whitening layers, in place.
 
     Each new layer takes over the options, parameters, running statistics, device, dtype, mode and hooks of
     the one it replaces, so the model's output in evaluation is unchanged. If any layer cannot be converted,
-    none is.
+    none is. A ReLU or SiLU that is certain to follow a layer is fused into it.
 
     Args:
         model: Any module, or one BatchNorm layer.
         layer: `whiten.IterNorm`, `whiten.SWBN`, `whiten.ZCANorm` or `whiten.CholeskyNorm`.
         where: Called with the name and module of each BatchNorm layer, to pick those to replace.
-        **layer_kwargs: Passed to `layer`. They win over the settings taken from BatchNorm.
+        keep_correlations: Whether a fixed matrix after the whitening gives the output the correlations that
+            it had under BatchNorm, which trained layers expect. By default, where the BatchNorm is trained.
+            SWBN starts as BatchNorm, and needs none.
+        **layer_kwargs: Passed to `layer`. They win over the settings taken from BatchNorm. Without a
+            grouping, groups have about 16 channels. With `activation`, even None, nothing is fused.
 
     Returns:
         `model`, or the new layer if `model` is itself a BatchNorm layer.
@@ -54,18 +59,27 @@ def convert(
         )
     if where is not None and not callable(where):
         raise TypeError(f"where must be a function of (name, module), got {where!r}")
+    if keep_correlations is not None:
+        checks.flag("keep_correlations", keep_correlations)
 
     # A shared layer has several names. It is converted once, and stays shared.
     norms = {n: m for n, m in model.named_modules(remove_duplicate=False) if isinstance(m, BatchNorm)}
-    replacements: dict[nn.Module, nn.Module] = {}
+    layers: dict[nn.Module, Whitening] = {}
     for name, norm in norms.items():
-        if norm not in replacements and (where is None or where(name, norm)):
+        if norm not in layers and (where is None or where(name, norm)):
             with _naming(describe(name, norm)):
-                replacements[norm] = _replacement(norm, layer, _factory_kwargs(norm, model) | layer_kwargs)
-
-    if not replacements:
+                layers[norm] = _whitening(norm, layer, _factory_kwargs(norm, model) | layer_kwargs)
+                if _is_trained(norm) if keep_correlations is None else keep_correlations:
+                    _colour(layers[norm])
+    if not layers:
         reason = f"`where` picked none of its {len(norms)}" if norms else "it has no"
         warnings.warn(f"convert left the model as it was: {reason} BatchNorm layers", stacklevel=2)
+    _await_pretrained(model, layers)
+
+    fuse = "activation" not in layer_kwargs
+    if fuse:
+        fusing.take_activations(model, layers)
+    replacements = {norm: _replacement(norm, whitening, fuse) for norm, whitening in layers.items()}
     if model in replacements:
         return replacements[model]
     for name, norm in norms.items():
@@ -95,7 +109,7 @@ def _factory_kwargs(norm: BatchNorm, model: nn.Module) -> dict[str, Any]:
     return {} if like is None else {"device": like.device, "dtype": like.dtype}
 
 
-def _replacement(norm: BatchNorm, layer: type[Whitening], overrides: dict[str, Any]) -> nn.Module:
+def _whitening(norm: BatchNorm, layer: type[Whitening], overrides: dict[str, Any]) -> Whitening:
     _check_convertible(norm)
     whitening = layer(norm.num_features, **_settings(norm, layer, overrides)).train(norm.training)
     whitening._takes_stored_groups = not _names_groups(overrides)
@@ -103,14 +117,39 @@ def _replacement(norm: BatchNorm, layer: type[Whitening], overrides: dict[str, A
         _take_state(whitening, norm)
     if "track_running_stats" not in overrides:
         whitening.track_running_stats &= norm.track_running_stats
-    if isinstance(whitening, Decorrelation) and whitening.running_mean is not None and _is_trained(norm):
-        whitening._keep_correlations()
+    return whitening
 
+
+def _colour(layer: Whitening) -> None:
+    if not isinstance(layer, Decorrelation) or layer._group_size == 1:
+        return
+    if layer.running_mean is None:
+        message = "a layer without running statistics cannot keep the correlations that later layers expect"
+        warnings.warn(message, stacklevel=1)
+        return
+    layer._keep_correlations()
+    if not layer.running_mean.is_meta:
+        colouring.start_from_variances(layer._running(), layer._solver(), layer.eps)
+
+
+def _await_pretrained(model: nn.Module, layers: dict[nn.Module, Whitening]) -> None:
+    """`from_pretrained` builds on the meta device, and loads only the buffers that it finds there.
+
+    So each layer gets room for a colouring, which it gives up again if the checkpoint has none.
+    """
+    for owner in model.modules():
+        if _TRANSFORMERS_MODEL in map(full_name, type(owner).__mro__):
+            for layer in (layers[norm] for norm in owner.modules() if norm in layers):
+                if layer.running_mean is not None and layer.running_mean.is_meta:
+                    _colour(layer)
+                    optional = getattr(owner, "_keys_to_ignore_on_load_missing", None) or ()
+                    vars(owner)["_keys_to_ignore_on_load_missing"] = {*optional, r"\.colouring$"}
+
+
+def _replacement(norm: nn.Module, whitening: Whitening, fuse: bool) -> nn.Module:
     replacement: nn.Module = whitening
-    if defined_by(norm, "forward") in _TIMM_NORMS:
-        tail = {name: getattr(norm, name) for name in ("drop", "act") if hasattr(norm, name)}
-        replacement = nn.Sequential(OrderedDict(norm=whitening, **tail))
-        replacement.training = norm.training
+    if defined_by(norm, "forward") in timm_norms.NORMS:
+        replacement = timm_norms.with_activation(whitening, norm, fuse)
     if has_hooks(norm):
         # The same dictionaries, so that the user's handles still remove their hooks.
         vars(replacement).update(hook_state(norm))
@@ -121,7 +160,7 @@ def _check_convertible(norm: BatchNorm) -> None:
     """Refuse a layer that does more than BatchNorm, since its replacement would quietly do less."""
     if isinstance(norm, LazyModuleMixin):
         raise ValueError("its width is not known yet; run one batch through the model first")
-    if defined_by(norm, "forward") not in _TORCH_NORMS + _TIMM_NORMS:
+    if defined_by(norm, "forward") not in _TORCH_NORMS + timm_norms.NORMS:
         raise TypeError("it has a forward of its own, which would be lost; leave it out with `where`")
     if defined_by(norm, "train") != "torch.nn.modules.module.Module":
         raise TypeError("it has a train method of its own, which would be lost; leave it out with `where`")
@@ -151,7 +190,13 @@ def _names_groups(overrides: dict[str, Any]) -> bool:
 def _group_size(width: int) -> int:
     """The divisor of `width` that is nearest to the usual size, by their ratio."""
     divisors = (size for size in range(1, width + 1) if width % size == 0)
-    return min(divisors, key=lambda size: abs(math.log(size / _GROUP_SIZE)))
+    size = min(divisors, key=lambda size: abs(math.log(size / _GROUP_SIZE)))
+    if size == 1 < width:
+        message = (
+            f"{width} features do not split into small groups, and are not whitened without num_groups=1"
+        )
+        warnings.warn(message, stacklevel=1)
+    return size
 
 
 def _settings(norm: BatchNorm, layer: type[Whitening], overrides: dict[str, Any]) -> dict[str, Any]:

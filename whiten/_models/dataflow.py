@@ -1,4 +1,4 @@
-"""Trace a model to find the whitening layers that are the only reader of another module's output."""
+"""Trace a model to find which modules call which, and which read another's output."""
 
 import gc
 import inspect
@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import fx, nn
 
 from .surgery import Foldable, copy_model, has_hooks
@@ -48,6 +49,18 @@ def exclusive_sources(model: nn.Module) -> dict[str, str]:
     }
 
 
+def direct_calls(module: nn.Module) -> set[nn.Module]:
+    """The modules that `module.forward` itself calls, in either mode. Raises whatever tracing raises."""
+    called: set[nn.Module] = set()
+    for training, omitted in itertools.product((True, False), _optional_argument_choices(module)):
+        # The user's forward may write to the model or draw random numbers, but sees no real parameter.
+        stand_in = copy_model(module, shared=module.parameters()).train(training)
+        with torch.random.fork_rng(devices=[]):
+            graph = _ShallowTracer().trace(stand_in, concrete_args=dict.fromkeys(omitted))
+        called.update(module.get_submodule(name) for name in map(_called_module, graph.nodes) if name)
+    return called
+
+
 def _called_module(node: object) -> str | None:
     return str(node.target) if isinstance(node, fx.Node) and node.op == "call_module" else None
 
@@ -59,6 +72,11 @@ def _optional_argument_choices(model: nn.Module) -> Iterator[tuple[str, ...]]:
         raise ValueError(f"forward has more than {_MAX_OPTIONAL_ARGUMENTS} arguments that default to None")
     for size in range(len(optional) + 1):
         yield from itertools.combinations(optional, size)
+
+
+class _ShallowTracer(fx.Tracer):
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return True
 
 
 class _Tracer(fx.Tracer):

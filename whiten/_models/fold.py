@@ -7,7 +7,7 @@ from typing import TypeVar, get_args
 import torch
 from torch import Tensor, nn
 
-from .._fold import ChannelLinear, ChannelProjection, MergedLinear, transparent_identity
+from .._fold import ACTIVATIONS, ChannelLinear, ChannelProjection, MergedLinear, transparent_identity
 from .._layers.instance import InstanceWhitening
 from .._layers.whitener import Whitener
 from .dataflow import exclusive_sources
@@ -20,45 +20,58 @@ _Source = TypeVar("_Source", bound=nn.Linear | _Convolution)
 
 
 def fold(model: nn.Module) -> nn.Module:
-    """Return a copy of `model` for inference, with no whitening layer left in it.
+    """Return a copy of `model` for inference, with plain operations in place of its whitening layers.
 
-    In evaluation a whitening layer is a fixed linear map. It is merged into the convolution or linear layer
-    before it where a trace of `model.forward` shows that nothing else sees the change, and is otherwise
-    replaced by one plain linear operation. The copy is in evaluation mode and keeps the class and module
-    names of `model`, which is left as it was.
+    In evaluation a whitening layer is a fixed linear map, and its activation if it has one. The map is merged
+    into the convolution or linear layer before it where a trace of `model.forward` shows that nothing else
+    sees the change, and is otherwise one plain linear operation. A layer that is no fixed map, such as
+    `InstanceWhitening`, stays. The copy is in evaluation mode and keeps the class and module names of
+    `model`, which is left as it was.
     """
     check_model(model)
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, Foldable)}
-    for name, layer in layers.items():
-        _check_foldable(name, layer)
+    layers = {}
+    for name, module in model.named_modules():
+        if isinstance(module, Foldable) and _is_fixed_map(name, module):
+            layers[name] = module
 
     sources = _find_sources(model) if layers and not isinstance(model, Foldable) else {}
     replacements: dict[nn.Module, nn.Module] = {}
     # Leaving inference mode keeps the copy usable under autograd. It turns gradients on, hence the order.
     with torch.inference_mode(False), torch.no_grad():
         for name, layer in layers.items():
+            activation = getattr(layer, "activation", None) or ""
             source = model.get_submodule(sources[name]) if name in sources else None
             if source is not None and (merged := _merge(source, layer)) is not None:
-                replacements |= {source: merged, layer: transparent_identity()}
+                rest = ACTIVATIONS[activation]() if activation else transparent_identity()
+                replacements |= {source: merged, layer: rest}
             else:
-                replacements[layer] = _channel_linear(layer)
+                replacements[layer] = _channel_linear(layer, activation)
         return copy_model(model, replacements).eval()
 
 
-def _check_foldable(name: str, layer: Foldable) -> None:
+def _is_fixed_map(name: str, layer: Foldable) -> bool:
+    """Warns where the layer's class would lead one to expect that it is, and raises if it is not yet."""
     if isinstance(layer, InstanceWhitening):
-        reason = "it whitens each sample by its own statistics; fold the parts of the model around it"
-    elif isinstance(layer, Whitener) and not layer.mean.numel():
-        reason = "it is not fitted"
-    elif not (isinstance(layer, Whitener) or layer.track_running_stats):
+        return False
+    if has_own_forward(layer):
+        reason = "it has a forward of its own"
+    elif not isinstance(layer, Whitener) and layer.running_mean is None:
         reason = "with track_running_stats=False it whitens each batch by its own statistics"
-    elif layer.num_features is None:
-        reason = "its width is not known yet; run a batch through the model or load a checkpoint first"
-    elif has_own_forward(layer):
-        reason = "it has a forward of its own, which would be lost"
     else:
-        return
-    raise ValueError(f"cannot fold {describe(name, layer)}: {reason}")
+        _check_ready(name, layer)
+        return True
+    warnings.warn(f"fold left {describe(name, layer)} in place: {reason}", stacklevel=3)
+    return False
+
+
+def _check_ready(name: str, layer: Foldable) -> None:
+    if isinstance(layer, Whitener) and not layer.mean.numel():
+        raise ValueError(f"cannot fold {describe(name, layer)}: it is not fitted")
+    if layer.num_features is None:
+        raise ValueError(
+            f"cannot fold {describe(name, layer)}: its width is not known yet; run a batch through the model "
+            "or load a checkpoint first"
+        )
 
 
 def _find_sources(model: nn.Module) -> dict[str, str]:
@@ -80,15 +93,15 @@ def _linear_map(layer: Foldable) -> tuple[Tensor, Tensor]:
     return K.mT, bias.unsqueeze(-1) - K.mT @ mean.unsqueeze(-1)
 
 
-def _channel_linear(layer: Foldable) -> ChannelLinear:
+def _channel_linear(layer: Foldable, activation: str = "") -> ChannelLinear:
     A, b = _linear_map(layer)
     _, K, _ = layer._evaluation_map()
     kind = ChannelLinear if A.shape[1] == A.shape[2] else ChannelProjection
-    return kind(A.flatten(0, 1).to(K).contiguous(), b.flatten().to(K), layer.channel_axis)
+    return kind(A.flatten(0, 1).to(K).contiguous(), b.flatten().to(K), layer.channel_axis, activation)
 
 
 def _merge(source: nn.Module, layer: Foldable) -> nn.Module | None:
-    """One module that computes `layer(source(x))`, or None if no module of the source's kind does."""
+    """One module that computes `layer(source(x))` up to the activation, or None if none of its kind does."""
     # Exact types only: a subclass, a parametrization or a quantised weight computes something else.
     if type(source) not in (nn.Linear, *get_args(_Convolution)) or "forward" in vars(source):
         return None

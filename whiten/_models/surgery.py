@@ -1,7 +1,7 @@
 """Inspecting and replacing the modules of a model."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from torch import nn
@@ -22,12 +22,21 @@ def defined_by(module: nn.Module, method: str) -> str:
     """The full name of the class that `module` takes `method` from; empty if it was set on the instance."""
     if method in vars(module):
         return ""
-    owner = next(cls for cls in type(module).__mro__ if method in vars(cls))
-    return f"{owner.__module__}.{owner.__qualname__}"
+    return full_name(next(cls for cls in type(module).__mro__ if method in vars(cls)))
+
+
+def full_name(cls: type) -> str:
+    """Other libraries' classes are known by name, so that none of them need be installed."""
+    return f"{cls.__module__}.{cls.__qualname__}"
 
 
 def has_own_forward(layer: Foldable) -> bool:
     return "forward" in vars(layer) or type(layer).forward not in (Whitening.forward, Whitener.forward)
+
+
+def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether a call of `module` does what `kind` does, and nothing else."""
+    return type(module) is kind and "forward" not in vars(module) and not has_hooks(module)
 
 
 def describe(name: str, module: nn.Module) -> str:
@@ -40,10 +49,13 @@ def check_model(model: object) -> None:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
 
 
-def copy_model(model: nn.Module, replacements: Mapping[nn.Module, nn.Module] | None = None) -> nn.Module:
+def copy_model(
+    model: nn.Module, replacements: Mapping[nn.Module, nn.Module] | None = None, shared: Iterable[object] = ()
+) -> nn.Module:
     """A deep copy in which every reference to a key of `replacements` leads to its value, hooks included."""
     replacements = replacements or {}
     memo: dict[int, Any] = {id(old): new for old, new in replacements.items()}
+    memo |= {id(each): each for each in shared}
     for module in model.modules():
         if (group := getattr(module, "process_group", None)) is not None:
             memo[id(group)] = group  # it cannot be copied
