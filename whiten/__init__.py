@@ -13,7 +13,7 @@ from ._models.freeze import freeze, unfreeze
 from ._models.recalibrate import recalibrate
 from ._models.sync import convert_sync
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "SWBN",
     "CholeskyNorm",
