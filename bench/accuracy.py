@@ -4,10 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from harness import alpha, cli, internals, iterations
+from harness import alpha, cli, evaluation, internals, iterations
 
 # A study is a module with a docstring, `add_arguments(parser)`, and `measure(args)`, which yields its rows.
-STUDIES = {"iterations": iterations, "alpha": alpha}
+STUDIES = {"iterations": iterations, "alpha": alpha, "evaluation": evaluation}
 
 
 def parser() -> argparse.ArgumentParser:
