@@ -309,5 +309,5 @@ def test_a_checkpoint_with_only_a_matrix_evaluates_as_it_did_and_trains_on(kind,
     assert torch.equal(layer.eval()(x), before)
 
     layer.train()(2 * x - x.mean(0))  # four times the covariance
-    share = {"auto": 0.5, None: 1 / 11}.get(momentum, momentum)
+    share = {"auto": 0.8, None: 1 / 11}.get(momentum, momentum)
     assert oracle.error(layer.eval()(x), before / (1 + 3 * share) ** 0.5) < 1e-3

@@ -51,7 +51,7 @@ class Layer:
         self.batches[g] += 1
         self.share = 1 / self.batches[g] if self.momentum is None else self.momentum
         if self.momentum == "auto":
-            self.share = max(np.clip(m / (64 * self.size), 0.1, 0.5), 1 / self.batches[g])
+            self.share = max(np.clip(m / (64 * self.size), 0.1, 0.8), 1 / self.batches[g])
         self.samples[g] = (1 - self.share) * self.samples[g] + m * (self.share > 0)
 
     def blend(self, old, new):

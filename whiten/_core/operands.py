@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-MOST_MOMENTUM = 0.5  # that a batch earns by its size
+MOST_MOMENTUM = 0.8  # that a batch earns by its size
 
 
 class Hyperparameters(NamedTuple):

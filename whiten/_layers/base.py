@@ -21,7 +21,7 @@ from .state import COUNT, State
 Momentum = float | str | None
 
 # "auto": a whitening matrix goes stale much faster than a variance, so a batch counts for as much as its
-# noise allows. Its share is its samples for each channel of a group over this, from 0.1 to 0.5.
+# noise allows. Its share is its samples for each channel of a group over this, from 0.1 to 0.8.
 _SAMPLES_PER_CHANNEL = 64
 _LEAST_MOMENTUM = 0.1
 

@@ -22,7 +22,7 @@ class IterNorm(Decorrelation):
         dim: unused. The published layer takes the input's rank here.
         eps: added to the covariance's diagonal.
         momentum: the weight of each new batch in the running statistics; None for their mean over all
-            batches so far. "auto" is 0.1 to 0.5, the more the larger the batch.
+            batches so far. "auto" is 0.1 to 0.8, the more the larger the batch.
         affine: whether to learn a scale and a shift for each channel; "dense" for a (G, c, c) scale.
         bias: if False, there is a scale but no shift.
         activation: "relu" or "silu", applied in the same pass over memory and recomputed in the backward.
