@@ -13,7 +13,7 @@ from pathlib import Path
 
 from harness import ROOT, cases, chart, cli, records, tables, targets
 from harness.records import Record
-from harness.rows import Row, about
+from harness.rows import Figure, Row, about
 from harness.tables import NOT_RUN, Table
 
 from experiment_kit import markdown
@@ -66,14 +66,20 @@ def section(
     yield from (f"On a {DEVICES[kind]}: {NOT_RUN}." for kind in expected_on if kind not in seen)
 
 
+def abridged(rows: list[Row], *, without: Sequence[str] = (), ranges: bool = False) -> list[Row]:
+    """For a page of the manual. The record has the rest."""
+
+    def kept(row: Row) -> dict[str, Figure]:
+        figures = {title: figure for title, figure in row.figures.items() if title not in without}
+        return figures if ranges else {title: Figure(*figure[:2]) for title, figure in figures.items()}
+
+    return [row._replace(figures=kept(row)) for row in rows]
+
+
 def layer_times(rows: list[Row]) -> list[Row]:
-    compared = (row for row in rows if row.labels["Variant"] in COMPARED)
-    return [without_ranges(row) for row in tables.pivot(compared, "Variant", "Both")]
-
-
-def without_ranges(row: Row) -> Row:
-    figures = {title: figure._replace(interval=None, quartiles=None) for title, figure in row.figures.items()}
-    return row._replace(figures=figures)
+    return abridged(
+        tables.pivot((row for row in rows if row.labels["Variant"] in COMPARED), "Variant", "Both")
+    )
 
 
 def network_ratios(rows: list[Row]) -> list[Row]:
@@ -107,15 +113,15 @@ def headline(machines: Sequence[Machine]) -> Iterator[str]:
     yield from (f"On a {device}: {NOT_RUN}." for kind, device in DEVICES.items() if kind not in kinds)
 
 
+_STEP = partial(abridged, without=["Rounds", "Forward", "Backward"], ranges=True)
+_FUNCTIONS = partial(abridged, without=["Baseline"])
 SECTIONS: dict[str, Callable[[Sequence[Machine]], Iterable[str]]] = {
     "chart": headline,
     "targets": verdicts,
     "networks": partial(section, topics=["networks"], shape=network_ratios),
-    "overhead": partial(section, topics=["overhead", "layer_alone"]),
+    "overhead": partial(section, topics=["overhead", "layer_alone"], shape=_STEP),
     "layers": partial(section, topics=["layers"], shape=layer_times),
-    "functions": partial(
-        section, topics=["functions"], shape=lambda rows: list(map(without_ranges, rows)), expected_on=["cpu"]
-    ),
+    "functions": partial(section, topics=["functions"], shape=_FUNCTIONS, expected_on=["cpu"]),
     "suite": partial(section, topics=["suite", "training"], expected_on=["cuda"]),
 }
 

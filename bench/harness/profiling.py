@@ -20,7 +20,7 @@ from .timing import Work, synchronize
 Event = dict[str, Any]
 
 _ON_THE_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
-_LEAST_SHARE = 0.002  # of the time, for a part to get a row of its own
+_LEAST_SHARE = 0.002  # of the time, for one of PyTorch's operators to get a row of its own
 
 
 def trace(work: Work, device: torch.device, *, memory: bool = False) -> list[Event]:
@@ -105,7 +105,7 @@ def tally(case: str, events: Iterable[Event], calls: int) -> Iterator[Row]:
         for title, key in (("Registers", "registers per thread"), ("Shared bytes", "shared memory")):
             if name != "all" and key in runs[0].get("args", ()):
                 figures[title] = Figure(runs[0]["args"][key], "count")
-        if microseconds >= _LEAST_SHARE * total:
+        if microseconds >= _LEAST_SHARE * total or not name.startswith("aten::"):
             yield Row("profile", {"Profile": case, "Part": name}, figures)
 
 

@@ -42,7 +42,7 @@ def _functions(*names: str) -> list[Key]:
 
 def _network(name: str, title: str, size: int, bound: float) -> Target:
     keys = [("networks", title, norm, str(size)) for norm in ("SWBN", "IterNorm")]
-    return Target(f"{name} step, groups of {size}, over BatchNorm's", keys, "/ BatchNorm", bound)
+    return Target(f"{name} over BatchNorm, groups of {size}", keys, "/ BatchNorm", bound)
 
 
 def _speed_up(shape: str, bound: float) -> Target:
@@ -58,16 +58,16 @@ TARGETS = {
         _speed_up("1024x512", 3.5),
         _speed_up("256x2048", 80),
         Target("Groups of 16 with ReLU, over BatchNorm + ReLU", _layers(_RELU_16), "/ BatchNorm", 0.8),
-        Target("One group of 64, the same", _layers(_RELU_64), "/ BatchNorm", 1.3),
+        Target("One group of 64, likewise", _layers(_RELU_64), "/ BatchNorm", 1.3),
         # Half, and the small matrices.
-        Target("Saved memory, the same", _layers(cases.CPU_RELU), "Saved / BatchNorm", 0.505),
+        Target("Saved memory, likewise", _layers(cases.CPU_RELU), "Saved / BatchNorm", 0.505),
         Target("Channels-last over contiguous", _layers(cases.CPU_RELU[1::2]), "/ contiguous", LEVEL),
         Target("ZCANorm over IterNorm", _layers(["128x64x32x32"], "zca"), "/ IterNorm", 1.2),
         _network("ResNet-18", RESNET_18, 16, 1.0),
         _network("ResNet-18", RESNET_18, 64, 1.06),
         _network("ResNet-50", RESNET_50, 16, 1.03),
         _network("ResNet-50", RESNET_50, 64, 1.15),
-        Target("Speed-up of the roots over eigh", _functions(*cases.ROOTS), "Speed-up", 1),
+        Target("Roots over eigh", _functions(*cases.ROOTS), "Speed-up", 1),
         Target("orthogonalize over Muon's iteration", _functions("orthogonalize,768x3072"), "Speed-up", 2),
         Target("Wide PCA over scikit-learn", _functions("pca-fit,200x3072"), "Speed-up", 1 / LEVEL),
         Target("transform over scikit-learn", _functions("pca-transform,48000x384"), "Speed-up", 1 / LEVEL),
