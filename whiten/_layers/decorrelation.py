@@ -44,6 +44,8 @@ class Decorrelation(Whitening):
     def _refresh(self) -> None:
         if torch.compiler.is_compiling() or not compat.is_plain_eager():
             return
+        if self._replaced_meta:  # a loader is assigning the buffers one by one, and some hold no values yet
+            return
         self._widen_buffers()
         statistics = self._running()
         if all(isinstance(tensor, Tensor) and compat.has_memory(tensor) for tensor in statistics[:5]):
@@ -67,6 +69,8 @@ class Decorrelation(Whitening):
         return super().train(mode)
 
     def _before(self, recipe: Recipe, x: Tensor, weight: Tensor | None) -> Tensor | None:
+        if self._replaced_meta:
+            self._replaced_meta.clear()
         if recipe.source is Source.RUNNING:
             if torch.compiler.is_compiling() and compat.is_exporting():
                 _refresh_for_export(self)

@@ -159,6 +159,9 @@ class State(LazyModuleMixin, compat.NormBase):
             and self._replaced_meta.pop(name) == compat.write_count(tensor)
             and not getattr(tensor, "_is_hf_initialized", False)
         ]
+        if "colouring" in unloaded:  # `convert` made room for one, and the checkpoint has none
+            del self._buffers["colouring"]
+            unloaded.remove("colouring")
         self._reset(unloaded)
         if unloaded and self.num_features is not None:
             loaded = {name: tensor for name, tensor in own.items() if name not in unloaded}
