@@ -39,10 +39,12 @@ def test_scenarios(extension, scenario):
 @needs_source
 def test_scenarios_at_every_width_under_address_sanitizer():
     native_build.build(sanitized=True)
+    environment = build.environment("address") | {"OMP_WAIT_POLICY": "passive"}
+    environment["ASAN_OPTIONS"] += ":quarantine_size_mb=4"  # a larger one faults in new pages for each array
     run = subprocess.run(
         [sys.executable, "-m", "native_scenarios"],
         cwd=Path(native_scenarios.__file__).parent,
-        env=build.environment("address"),
+        env=environment,
         capture_output=True,
         text=True,
     )

@@ -104,13 +104,19 @@ def in_place():
 
 
 def lines():
-    """Groups of 16 adjacent channels, with each size of block, and bands as wide as many samples allow."""
-    narrow = itertools.product([(16, 1, 139), (16, 9, 77)], ACTIVATIONS)
-    wide = [((16, 66, 1025), "silu"), ((16, 10, 1025), "relu"), ((64, 5, 1030), None)]
-    for (size, groups, samples), activation in [*narrow, *wide]:
-        layer = randomised(whiten.IterNorm(size * groups, groups, T=2, activation=activation))
-        x = features((samples, size * groups), rank=8)
+    """Groups of 16 adjacent channels, with each size of block."""
+    for (groups, samples), activation in itertools.product([(1, 139), (9, 77)], ACTIVATIONS):
+        layer = randomised(whiten.IterNorm(16 * groups, groups, T=2, activation=activation))
+        x = features((samples, 16 * groups))
         holds_in_both_modes(layer, x, noise(x) + x, rows=11)
+
+
+def wide_bands():
+    """With samples enough, a band holds as many adjacent channels as its matrices have room for."""
+    for size, groups, activation in [(16, 65, "silu"), (16, 10, "relu"), (64, 5, None)]:
+        layer = randomised(whiten.IterNorm(size * groups, groups, T=2, activation=activation))
+        with threads(1):
+            assert_within(errors(layer, features((1025, size * groups), rank=8)), 1e-5)
 
 
 def some_gradients():
@@ -249,26 +255,15 @@ def rounding():
         torch.testing.assert_close(layer(x), expected, rtol=0, atol=0, equal_nan=True)
 
 
-SCENARIOS = [
-    recurrence,
-    polynomials,
-    streaming,
-    in_place,
-    lines,
-    some_gradients,
-    exact_moments,
-    wide_groups,
-    long_sums,
-    bands,
-    solvers,
-    halves,
-    rounding,
-]
+# The edges of these lie elsewhere for each vector width. Those of the others are the same for all.
+BY_WIDTH = [recurrence, streaming, in_place, lines, some_gradients, exact_moments, wide_groups, halves]
+OTHERS = [bands, wide_bands, long_sums, polynomials, solvers, rounding]
+SCENARIOS = BY_WIDTH + OTHERS
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    for width in native_build.WIDTHS:
+    for number, width in enumerate(native_build.WIDTHS):
         with native_build.cpu_extension(native_build.compiled(width, sanitized=True)):
-            for scenario in SCENARIOS:
+            for scenario in BY_WIDTH + OTHERS[number :: len(native_build.WIDTHS)]:
                 scenario()
         print(f"passed: {width}")
