@@ -39,8 +39,7 @@ def host_may_look(a: Tensor) -> bool:
 
 
 def widened(a: Tensor) -> Tensor:
-    dtype = working_dtype(a, torch.float64 if a.dtype == torch.float64 else torch.float32)
-    return a if a.dtype == dtype else a.to(dtype)
+    return a.to(working_dtype(a, torch.promote_types(a.dtype, torch.float32)))
 
 
 def _root(a: Tensor, degree: int, T: int | None) -> Tensor:
@@ -51,10 +50,12 @@ def _root(a: Tensor, degree: int, T: int | None) -> Tensor:
     T = None if T is None else checks.integer("T", T, 0, MAX_T)
     if a.numel() == 0:
         return a.clone()
-    wide, on_host = widened(a), host_may_look(a)
+    on_host = host_may_look(a)
+    if on_host and T is None and spectral.is_small(a) and a.element_size() >= 4:
+        return spectral.root(a, degree, a.dtype)  # in NumPy, which neither autocast nor TF32 reaches
+    wide = widened(a)
     if T is None:
-        root = (spectral.root if on_host else iterative.root)(wide, degree, a.dtype)
-        return root if root.dtype == a.dtype else root.to(a.dtype)
+        return (spectral.root if on_host else iterative.root)(wide, degree, a.dtype).to(a.dtype)
     if not compat.is_exporting():  # ONNX has no Cholesky factorisation
         has_root = iterative.has_root(wide.detach(), a.dtype)
         if on_host and not has_root.all():

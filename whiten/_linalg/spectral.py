@@ -12,37 +12,44 @@ import torch
 from torch import Tensor
 
 from .._core import compat
+from .._core.precision import working_dtype
 from .._solvers.matrices import add_symmetric
 from . import iterative
 
-_SMALL = 4096  # elements
 _LARGE = 512  # rows, from which one triangle of a product is worth computing alone
 
 
+def is_small(matrices: Tensor) -> bool:
+    """Whether their products run in NumPy too. Larger ones would wake its threads beside PyTorch's."""
+    return matrices.shape[-1] <= 64 and matrices.numel() <= 1 << 15
+
+
+@np.errstate(all="ignore")
 def root(a: Tensor, degree: int, given: torch.dtype) -> Tensor:
     """a^(1/degree). `given` is the dtype that `a` was rounded to."""
     fixed, precision = a.detach(), torch.finfo(given)
-    skew = fixed - fixed.mT
-    asymmetry = skew.max().item()  # of the whole batch; NaN or infinite if any entry is
+    array = fixed.numpy(force=True)
+    skew = array - _transposed(array)
+    asymmetry = float(skew.max())  # of the whole batch; NaN or infinite if any entry is
     if not math.isfinite(asymmetry):
         finite = fixed.isfinite().all((-2, -1), keepdim=True)
         if not finite.all():
             return torch.where(finite, root(torch.where(finite, a, 0), degree, given), torch.nan)
-    eigenvalues, V = torch.linalg.eigh(torch.sub(fixed, skew, alpha=0.5) if asymmetry else fixed)
-    values, size = eigenvalues.numpy(), a.shape[-1]
-    listed = values.ravel().tolist()  # most batches need no closer look than at their extremes
-    lowest, highest = min(listed[::size]), listed[size - 1 :: size]
+    eigenvalues, V = torch.linalg.eigh(torch.from_numpy(array - 0.5 * skew) if asymmetry else fixed)
+    values = eigenvalues.numpy()
+    # Most batches need no closer look than at their extremes.
+    lowest, highest = min(values[..., :1].ravel().tolist()), values[..., -1:].ravel().tolist()
     if max(-lowest, asymmetry) > iterative.SLACK * min(highest):
-        _check(skew, eigenvalues, given)
+        _check(torch.from_numpy(skew), eigenvalues, given)
     if lowest > precision.eps * max(highest):
         return from_eigenpairs(a, values, values, V, degree)
 
     # An eigenvalue is no better than the entries that it is made of. A row of zeros has no scale of its own.
-    scales = fixed.numpy(force=True).diagonal(0, -2, -1)
+    scales = array.diagonal(0, -2, -1)
     largest = scales.max(-1, keepdims=True)
     scales = np.where(scales > 0, scales, largest + (largest <= 0))
     if degree < 0 and a.dtype == torch.float32 and (scales < 1e-3 * largest).any():
-        return root(a.double(), degree, given)  # rows in small units would drown in the rounding of eigh
+        return root(a.double(), degree, given).float()  # rows in small units would drown in eigh's rounding
     floor = np.einsum("...i,...ij->...j", np.maximum(scales, precision.tiny), V.numpy() ** 2) * precision.eps
     floored = np.maximum(abs(values), floor)
     return from_eigenpairs(a, floored if degree < 0 else np.maximum(values, 0), floored, V, degree)
@@ -94,7 +101,7 @@ class _Root(torch.autograd.Function):
         ctx.save_for_backward(a, V)
         ctx.values, ctx.degree = floored, degree
         roots: Any = values[..., None, :] ** (1 / degree)
-        V, roots = (V.numpy(), roots) if V.numel() <= _SMALL else (V, torch.from_numpy(roots))
+        V, roots = (V.numpy(), roots) if is_small(V) else (V, torch.from_numpy(roots))
         return symmetric_product(V * roots, V)
 
     @staticmethod
@@ -102,10 +109,11 @@ class _Root(torch.autograd.Function):
     def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:
         (a, V), degree = ctx.saved_tensors, ctx.degree
         if torch.is_grad_enabled():  # eigenvectors have no derivative at repeated eigenvalues
-            (da,) = torch.autograd.grad(iterative.root(a, degree, a.dtype), a, grad, create_graph=True)
+            wide = a.to(working_dtype(a, a.dtype))
+            (da,) = torch.autograd.grad(iterative.root(wide, degree, a.dtype), a, grad, create_graph=True)
             return da, None, None, None, None
         r = ctx.values ** (1 / abs(degree))
-        if V.numel() <= _SMALL and compat.has_memory(grad):
+        if is_small(V) and compat.has_memory(grad):
             grad, V = grad.numpy(force=True), V.numpy()
         else:
             r = torch.from_numpy(r)
