@@ -276,6 +276,12 @@ def test_the_probe_finds_a_planted_fault(kind, fault, result):
     assert [f"wrong result here ({result}" in str(warning.message) for warning in caught] == [True]
 
 
+def test_right_kernels_pass_when_synchronised():
+    with checked_process() as (launches, caught), synchronised_and(contextlib.nullcontext()):
+        assert_trains(partial(RELU, sync=True), steps=1)
+    assert launches.count("apply") == TRIALS + 1 and not caught
+
+
 @pytest.mark.parametrize(
     ("kind", "x"),
     [
