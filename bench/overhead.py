@@ -77,7 +77,7 @@ def time_layers(
 ) -> Iterator[Row]:
     """A layer's share of the step says what an overhead that is below the noise cannot."""
     layers, gradient = whitening_layers(features.shape[1]), torch.randn_like(features)
-    works = {}
+    works: dict[tuple[str, str], timing.Work] = {}
     for name, layer in layers.items():
         passes = variants.Passes.of(layer.to(features.device), features, gradient)
         works |= {(name, part): work for part, work in variants.works(name, passes).items()}

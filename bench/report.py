@@ -90,12 +90,12 @@ def network_ratios(rows: list[Row]) -> list[Row]:
 
 def verdicts(machines: Sequence[Machine]) -> Iterator[str]:
     for kind, device in DEVICES.items():
-        own = [machine for machine in machines if machine.device_type == kind]
         keys = [key for target in targets.TARGETS[kind] for key in target.keys]
-        for machine in [machine for machine in own if any(machine.sources(keys))] or [None]:
-            header, lines = Table.of(targets.verdicts(kind, machine.rows if machine else []))
+        found = [(each.rows, list(each.sources(keys))) for each in machines if each.device_type == kind]
+        for rows, sources in [pair for pair in found if pair[1]] or [([], [])]:
+            header, lines = Table.of(targets.verdicts(kind, rows))
             yield Table([f"On a {device}", *header[1:]], lines).markdown()
-            yield from machine.sources(keys) if machine else ()
+            yield from sources
 
 
 def headline_rows(machine: Machine) -> list[Row]:
