@@ -48,7 +48,7 @@ class Estimate:
 class Experiment:
     encoder: str
     method: str = ""
-    evaluation: str = "running"  # the key of `EVALUATIONS` that is reported
+    evaluation: str = field(default="running", kw_only=True)  # the key of `EVALUATIONS` that is reported
     variants: dict[Variant, Runs] = field(default_factory=dict)
 
     METHOD_TITLES: ClassVar[Mapping[str, str]] = {}

@@ -49,6 +49,11 @@ def _added_in_format_two(settings: Settings, path: Path) -> dict[str, Any]:
         record = RecordFormat(Settings).read(beside)
         if Settings(**record["settings"]) == settings:
             image_size = record["data"]["image_size"]
-    preprocessing = {"image_size": image_size, "mean": list(imaging.MEAN), "std": list(imaging.STD)}
-    preprocessing |= {"pixel_ranges": {}, "clip": False}
+    preprocessing = {
+        "image_size": image_size,
+        "mean": list(imaging.MEAN),
+        "std": list(imaging.STD),
+        "pixel_ranges": {},
+        "clip": False,
+    }
     return {"preprocessing": preprocessing, "classes": None, "recalibrated": None}
