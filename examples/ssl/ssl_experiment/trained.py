@@ -49,7 +49,7 @@ def _added_in_format_two(settings: Settings, path: Path) -> dict[str, Any]:
         record = RecordFormat(Settings).read(beside)
         if Settings(**record["settings"]) == settings:
             image_size = record["data"]["image_size"]
-    preprocessing = {
+    preprocessing: dict[str, Any] = {
         "image_size": image_size,
         "mean": list(imaging.MEAN),
         "std": list(imaging.STD),
