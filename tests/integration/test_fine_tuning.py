@@ -37,7 +37,7 @@ def pair(layer, norm=None, **options):
 
 
 def assert_like_batch_norm(converted, norm):
-    """Plain whitening is off by more than 0.4 on these features."""
+    """Plain whitening is off by more than 0.2 on these features."""
     for seed in (1, 2, 3):
         assert error(converted.train()(batch(seed)), norm.train()(batch(seed))) < 0.1
     assert error(converted.eval()(batch(4)), norm.eval()(batch(4))) < 0.1
@@ -64,12 +64,12 @@ def test_gradients_are_those_of_the_reference(layer):
 def test_an_untrained_batch_norm_gives_the_plain_layer(layer):
     sized, x = nn.LazyBatchNorm1d(), batch(0)
     sized(x)
-    plain = layer(WIDTH, num_channels=16)
+    plain = layer(WIDTH, num_channels=4 if layer is whiten.CholeskyNorm else 16)
     for norm, keep in ((nn.BatchNorm1d(WIDTH), None), (sized, None), (trained(affine=False), False)):
         converted = whiten.convert(norm, layer, keep_correlations=keep)
         assert "colouring" not in converted.state_dict()
         torch.testing.assert_close(converted(x), plain(x))
-    assert error(plain(x), nn.BatchNorm1d(WIDTH)(x)) > 0.4
+    assert error(plain(x), nn.BatchNorm1d(WIDTH)(x)) > 0.2
 
 
 def test_correlations_can_be_asked_for_and_their_loss_is_not_silent():

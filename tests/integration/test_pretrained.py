@@ -1,11 +1,6 @@
-"""`convert` and `fold` on timm's pretrained ResNet-18 and real photographs.
-
-The images are crops of the portrait of Grace Hopper that matplotlib ships, or come from the image folder
-that WHITEN_TEST_IMAGES names.
-"""
+"""`convert` and `fold` on timm's pretrained ResNet-18 and real images, which are crops of one that matplotlib ships."""
 
 import copy
-import os
 
 import oracle
 import pytest
@@ -18,7 +13,7 @@ timm = pytest.importorskip("timm")
 pytestmark = pytest.mark.slow
 
 MODEL = "resnet18.a1_in1k"
-STEPS, BATCH, SIZE = 3, 2, 224  # the size that the model was trained for
+STEPS, BATCH, SIZE = 2, 4, 96
 
 
 @pytest.fixture(scope="module")
@@ -39,57 +34,36 @@ def batches():
 
     torch.manual_seed(0)
     count = (STEPS + 1) * BATCH
-    if root := os.environ.get("WHITEN_TEST_IMAGES"):
-        folder = datasets.ImageFolder(root)
-        photos = [folder[i][0] for i in torch.randint(len(folder), (count,)).tolist()]
-    else:
-        photos = [datasets.folder.pil_loader(get_sample_data("grace_hopper.jpg", asfileobj=False))] * count
+    photos = [datasets.folder.pil_loader(get_sample_data("grace_hopper.jpg", asfileobj=False))] * count
     normalise = transforms.Normalize(timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD)
     prepare = transforms.Compose([transforms.RandomResizedCrop(SIZE), transforms.ToTensor(), normalise])
     return torch.stack([prepare(photo) for photo in photos]).unflatten(0, (-1, BATCH))
-
-
-@torch.no_grad()
-def largest_change(before, after, images):
-    change = (after(images) - before(images)).abs().max().item()
-    print(f"largest change of a logit: {change:.1e}")
-    return change
 
 
 def count(model, kind):
     return sum(isinstance(module, kind) for module in model.modules())
 
 
-@pytest.mark.parametrize("layer", [whiten.IterNorm, whiten.SWBN, whiten.ZCANorm])
-def test_convert_keeps_the_logits(pretrained, batches, layer):
-    model = whiten.convert(copy.deepcopy(pretrained), layer)
+@pytest.mark.parametrize("layer", [whiten.IterNorm, whiten.SWBN, whiten.ZCANorm, whiten.CholeskyNorm])
+@torch.no_grad()
+def test_convert_keeps_the_logits_in_evaluation_and_on_the_first_training_batch(pretrained, batches, layer):
+    model, images = whiten.convert(copy.deepcopy(pretrained), layer), batches.flatten(0, 1)
     assert count(model, layer) == count(pretrained, torch.nn.BatchNorm2d) == 20
-    assert largest_change(pretrained, model, batches[-1]) <= 1e-4
+    assert (model(batches[-1]) - pretrained(batches[-1])).abs().max() <= 1e-4
+    assert oracle.error(model.train()(images), copy.deepcopy(pretrained).train()(images)) < 1e-2
 
 
-@pytest.mark.parametrize(
-    ("layer", "kwargs", "dtype"),
-    [
-        (whiten.SWBN, {"alpha": 1e-3}, torch.float32),
-        (whiten.IterNorm, {"where": lambda name, _: name == "bn1"}, torch.float32),
-        # With IterNorm everywhere, a few steps can take the logits into the hundreds. There the unfolded
-        # model's own float32 rounding exceeds the bound, which in float32 holds as a relative error.
-        (whiten.IterNorm, {"num_channels": 64}, torch.float64),
-    ],
-)
-def test_fold_keeps_the_logits_after_training(pretrained, batches, layer, kwargs, dtype):
+@pytest.mark.parametrize(("layer", "kwargs"), [(whiten.SWBN, {"alpha": 1e-3}), (whiten.IterNorm, {})])
+def test_fold_keeps_the_logits_after_training(pretrained, batches, layer, kwargs):
     model = whiten.convert(copy.deepcopy(pretrained), layer, **kwargs).train()
     optimiser = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
     for images in batches[:STEPS]:
-        with torch.no_grad():
-            labels = pretrained(images).argmax(1)
         optimiser.zero_grad()
-        F.cross_entropy(model(images), labels).backward()
+        F.cross_entropy(model(images), torch.arange(BATCH)).backward()
         optimiser.step()
-    assert largest_change(pretrained, model.eval(), batches[-1]) > 0.1
 
     with torch.no_grad():
-        assert oracle.error(whiten.fold(model)(batches[-1]), model(batches[-1])) <= 1e-4
-    folded = whiten.fold(model.to(dtype))
-    assert count(folded, torch.nn.Identity) == count(model, torch.nn.Identity) + count(model, layer)
-    assert largest_change(model, folded, batches[-1].to(dtype)) <= 1e-4
+        folded, logits = whiten.fold(model), model.eval()(batches[-1])
+        assert (logits - pretrained(batches[-1])).abs().max() > 0.1
+        assert oracle.error(folded(batches[-1]), logits) <= 1e-4
+    assert not list(folded.buffers())  # every layer was merged

@@ -14,6 +14,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from .._core import checks
 from .._core.compat import BatchNorm, hook_state
 from .._layers.base import Whitening
+from .._layers.cholesky import CholeskyNorm
 from .._layers.decorrelation import Decorrelation
 from .._statistics import colouring, inherited
 from . import fusing, timm_norms
@@ -23,6 +24,9 @@ _TORCH_NORMS = ("torch.nn.modules.batchnorm._BatchNorm", "torch.nn.modules.batch
 _TRANSFORMERS_MODEL = "transformers.modeling_utils.PreTrainedModel"
 _DEFAULT_MOMENTUM = 0.1  # BatchNorm's
 _GROUP_SIZE = 16  # costs about what BatchNorm does, and a batch of 32 vectors has the samples for it
+# A Cholesky factor also rotates the features by a batch's sampling noise, which grows with the group.
+_CHOLESKY_GROUP_SIZE = 4
+_LARGEST_GROUP = 256
 
 
 def convert(
@@ -47,7 +51,7 @@ def convert(
             it had under BatchNorm, which trained layers expect. By default, where the BatchNorm is trained.
             SWBN starts as BatchNorm, and needs none.
         **layer_kwargs: Passed to `layer`. They win over the settings taken from BatchNorm. Without a
-            grouping, groups have about 16 channels. With `activation`, even None, nothing is fused.
+            grouping, groups are small. With `activation`, even None, nothing is fused.
 
     Returns:
         `model`, or the new layer if `model` is itself a BatchNorm layer.
@@ -187,10 +191,10 @@ def _names_groups(overrides: dict[str, Any]) -> bool:
     return "num_groups" in overrides or overrides.get("num_channels") is not None
 
 
-def _group_size(width: int) -> int:
+def _group_size(width: int, usual: int) -> int:
     """The divisor of `width` that is nearest to the usual size, by their ratio."""
-    divisors = (size for size in range(1, width + 1) if width % size == 0)
-    size = min(divisors, key=lambda size: abs(math.log(size / _GROUP_SIZE)))
+    divisors = (size for size in range(2, _LARGEST_GROUP + 1) if width % size == 0)
+    size = min(divisors, key=lambda size: abs(math.log(size / usual)), default=1)
     if size == 1 < width:
         message = (
             f"{width} features do not split into small groups, and are not whitened without num_groups=1"
@@ -206,7 +210,8 @@ def _settings(norm: BatchNorm, layer: type[Whitening], overrides: dict[str, Any]
     automatic = norm.momentum == _DEFAULT_MOMENTUM and issubclass(layer, Decorrelation)
     settings["momentum"] = "auto" if automatic else norm.momentum
     if not _names_groups(overrides):
-        settings["num_groups"] = norm.num_features // _group_size(norm.num_features)
+        usual = _CHOLESKY_GROUP_SIZE if issubclass(layer, CholeskyNorm) else _GROUP_SIZE
+        settings["num_groups"] = norm.num_features // _group_size(norm.num_features, usual)
     if norm.affine and norm.bias is None:
         settings["bias"] = False
     if isinstance(norm, nn.SyncBatchNorm) and overrides.get("sync", True):
