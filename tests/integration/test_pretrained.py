@@ -1,4 +1,4 @@
-"""`convert` and `fold` on timm's pretrained ResNet-18 and real images, which are crops of one that matplotlib ships."""
+"""`convert` and `fold` on timm's pretrained ResNet-18, and crops of a photograph that matplotlib ships."""
 
 import copy
 

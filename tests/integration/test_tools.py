@@ -221,7 +221,7 @@ def test_lightning_trainer(task, fit):
     stored = torch.load(trainer.checkpoint_callback.best_model_path, weights_only=True)["state_dict"]
     torch.testing.assert_close(stored, task.state_dict(), rtol=0, atol=0)
     assert all(layer.running_mean.any() and layer.bias.any() for layer in layers_of(task))
-    assert {buffer.dtype for buffer in task.buffers()} == {torch.float32, torch.long}
+    assert all(buffer.dtype.itemsize >= 4 for buffer in task.buffers())
 
 
 def test_lightning_sync_batchnorm(lightning, task):

@@ -24,12 +24,13 @@ _ENOUGH = 4  # samples for each channel of a group, from which a batch's covaria
 
 def scale(colouring: Tensor, weight: Tensor | None) -> Tensor:
     """C Γ, a dense scale. C is copied, since DDP may write to the buffer before the backward reads it."""
+    colouring = _copy(colouring) if compat.is_traced() and not compat.is_exporting() else colouring.clone()
     if weight is None:
-        return colouring.clone()
+        return colouring
     if weight.dim() == 1:
-        return colouring.clone() * weight.view(colouring.shape[0], 1, -1)
+        return colouring * weight.view(colouring.shape[0], 1, -1)
     dtype = working_dtype(colouring, colouring.dtype)
-    return (colouring.to(dtype, copy=True) @ weight.to(dtype)).to(colouring.dtype)
+    return (colouring.to(dtype) @ weight.to(dtype)).to(colouring.dtype)
 
 
 def start_from_variances(statistics: Running, solver: Solver, eps: float) -> None:
@@ -110,6 +111,15 @@ def _shrunk(population: Population, running_cov: Tensor) -> Tensor:
     lacking = max(1 - population.count / (_ENOUGH * cov.shape[-1]), 0)
     # The least share outweighs the rounding errors of a singular covariance.
     return cov.lerp(torch.diag_embed(known), max(lacking**2, 1e-6))
+
+
+@torch.library.custom_op("whiten::copy_colouring", mutates_args=())
+def _copy(colouring: Tensor) -> Tensor:
+    """Inductor would drop a plain `clone`, and save the buffer itself for the backward."""
+    return colouring.clone()
+
+
+_copy.register_fake(torch.empty_like)
 
 
 @torch.library.custom_op(
