@@ -62,3 +62,11 @@ def test_a_vectorised_jacobian(kind):
     layer, x = randomised(kind(3, track_running_stats=False)).eval(), torch.randn(7, 3)
     jacobian = torch.autograd.functional.jacobian
     assert oracle.error(jacobian(layer, x, vectorize=True), jacobian(layer, x)) < 1e-5
+
+
+def test_a_layer_that_is_folded_while_operations_are_counted_is_solved_first():
+    layer, x = whiten.IterNorm(8), features((30, 8))
+    layer(x)
+    with FlopCounterMode(display=False):
+        folded = whiten.fold(layer)
+    assert oracle.error(folded(x), layer.eval()(x)) < 1e-5

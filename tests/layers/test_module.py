@@ -237,3 +237,11 @@ def test_lightly_takes_it_for_a_norm_layer_and_torch_not_for_a_batch_norm(kind, 
     assert list(map(id, decayed)) == [id(model[0].weight)]
     assert list(map(id, spared)) == list(map(id, [*layer.parameters(), *lazy.parameters()]))
     assert nn.SyncBatchNorm.convert_sync_batchnorm(model)[1] is layer
+
+
+def test_a_layer_that_was_given_its_tensors_one_by_one_trains_and_folds():
+    layer, source, x = whiten.IterNorm(8, device="meta"), whiten.IterNorm(8), features((30, 8))
+    for name, tensor in copy.deepcopy(source).state_dict(keep_vars=True).items():
+        setattr(layer, name, tensor)
+    assert torch.equal(layer(x), source(x))
+    assert torch.equal(whiten.fold(layer)(x), whiten.fold(source)(x))

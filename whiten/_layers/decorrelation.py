@@ -8,7 +8,7 @@ from torch import Tensor
 from .._core import compat
 from .._core.problem import Recipe, Source
 from .._solvers.base import Solver
-from .._statistics import colouring, inherited, ridge, running
+from .._statistics import activity, colouring, inherited, ridge, running
 from .._statistics.population import Population
 from .._statistics.running import Running
 from .base import Whitening
@@ -42,14 +42,18 @@ class Decorrelation(Whitening):
     # Every way to `running_wm` solves it first
 
     def _refresh(self) -> None:
-        if torch.compiler.is_compiling() or not compat.is_plain_eager():
+        if torch.compiler.is_compiling() or compat.is_transformed():
             return
         if self._replaced_meta:  # a loader is assigning the buffers one by one, and some hold no values yet
             return
         self._widen_buffers()
         statistics = self._running()
-        if all(isinstance(tensor, Tensor) and compat.has_memory(tensor) for tensor in statistics[:5]):
+        if not all(isinstance(tensor, Tensor) and compat.has_memory(tensor) for tensor in statistics[:5]):
+            return
+        if not compat.is_traced():
             running.refresh(statistics, self._solver(), self.eps)
+        elif not activity.is_capturing(statistics.cov):
+            running.refresh_unseen(statistics, self._solver(), self.eps)
 
     def __getattr__(self, name: str) -> Any:
         if name == "running_wm":
@@ -69,6 +73,8 @@ class Decorrelation(Whitening):
         return super().train(mode)
 
     def _before(self, recipe: Recipe, x: Tensor, weight: Tensor | None) -> Tensor | None:
+        if self._replaced_meta:  # whoever assigned the tensors has finished
+            self._replaced_meta.clear()
         if self._replaced_meta:
             self._replaced_meta.clear()
         if recipe.source is Source.RUNNING:

@@ -53,7 +53,14 @@ def start(statistics: Running, x: Tensor, axis: int, process_group: str, solver:
         return
     if compat.is_traced():
         torch.ops.whiten.colour(*statistics, x.detach(), axis, process_group, operators.encode(solver), eps)
-    elif statistics.colouring not in settled and not activity.is_capturing(x):
+    else:
+        _start_untraced(statistics, x, axis, process_group, solver, eps)
+
+
+def _start_untraced(
+    statistics: Running, x: Tensor, axis: int, process_group: str, solver: Solver, eps: float
+) -> None:
+    if statistics.colouring not in settled and not activity.is_capturing(x):
         with compat.outside_function_transforms():
             x = torch.func.debug_unwrap(x)
             statistics = Running._make(torch.func.debug_unwrap(tensor) for tensor in statistics)  # type: ignore[arg-type]
@@ -130,4 +137,4 @@ _copy.register_fake(torch.empty_like)
 )
 def _colour(*arguments: object) -> None:
     *tensors, x, axis, process_group, solver, eps = arguments
-    start(Running._make(tensors), x, axis, process_group, operators.decode(solver), eps)  # type: ignore[arg-type]
+    _start_untraced(Running._make(tensors), x, axis, process_group, operators.decode(solver), eps)  # type: ignore[arg-type]

@@ -48,7 +48,12 @@ def refresh_for_evaluation(running: Running, solver: Solver, eps: float, frozen:
     """`refresh` as PyTorch's mode allows. A CUDA graph takes a `frozen` layer's matrix as it is."""
     if compat.is_traced():
         torch.ops.whiten.refresh(*running, operators.encode(solver), eps)
-    elif compat.in_function_transform():  # whose tensors may be wrapped, and stacked for several models
+    else:
+        _refresh_untraced(running, solver, eps, frozen)
+
+
+def _refresh_untraced(running: Running, solver: Solver, eps: float, frozen: bool) -> None:
+    if compat.in_function_transform():  # whose tensors may be wrapped, and stacked for several models
         with compat.outside_function_transforms():
             unwrapped = Running._make(None if t is None else torch.func.debug_unwrap(t) for t in running)
             _refresh_lazily(unwrapped, solver, eps)
@@ -60,7 +65,7 @@ def refresh_for_evaluation(running: Running, solver: Solver, eps: float, frozen:
 
 
 def refresh_unseen(running: Running, solver: Solver, eps: float) -> None:
-    """`refresh` of real tensors during an export. Tracing is per thread, so another thread escapes it."""
+    """`refresh` of real tensors under a tracer. Tracing is per thread, so another thread escapes it."""
     with ThreadPoolExecutor(1) as thread:
         thread.submit(refresh, running, solver, eps).result()
 
@@ -117,4 +122,4 @@ def in_float64(tensor: Tensor) -> Tensor:
 )
 def _refresh(*arguments: object) -> None:
     *tensors, solver, eps = arguments
-    refresh_for_evaluation(Running._make(tensors), operators.decode(solver), eps, frozen=False)  # type: ignore[arg-type]
+    _refresh_untraced(Running._make(tensors), operators.decode(solver), eps, frozen=False)  # type: ignore[arg-type]
