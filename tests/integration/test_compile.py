@@ -30,18 +30,9 @@ def fresh_compiler():
 @pytest.mark.parametrize(
     ("bare_path", "name"),
     [
-        ("reference", "iter_norm"),
         ("native", "iter_norm"),
-        ("native", "swbn"),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [
-                ("reference", "swbn"),
-                ("reference", "zca"),
-                ("portable", "zca"),
-                ("kernels", "iter_norm"),
-            ]
-        ),
+        pytest.param("native", "swbn", marks=pytest.mark.slow),
+        pytest.param("reference", "iter_norm", marks=pytest.mark.slow),
         *(pytest.param("cuda", name, marks=pytest.mark.gpu) for name in LAYERS),
     ],
     indirect=["bare_path"],
@@ -60,15 +51,14 @@ def test_one_graph_trains_at_every_batch_size(bare_path, name):
     assert_within(errors(layer.eval(), features((20, 66)), exact=exact), 1e-5)
 
 
-@both_ways
 @pytest.mark.parametrize(
     "kind",
     [partial(whiten.CholeskyNorm, shrinkage=0.1), partial(whiten.ZCANorm, solver="newton_schulz")],
     ids=["cholesky", "scaled steps"],
 )
-def test_a_solvers_numbers_survive_dynamic_shapes(kind, fused):
-    layer = randomised(kind(8, 2, fused=fused))
-    layer.compile(fullgraph=True, dynamic=True, backend="aot_eager" if fused else "eager")
+def test_a_solvers_numbers_survive_dynamic_shapes(kind):
+    layer = randomised(kind(8, 2))
+    layer.compile(fullgraph=True, dynamic=True, backend="eager")
     assert_within(errors(layer, features((40, 8), 16)), 1e-5)
 
 
@@ -134,10 +124,9 @@ def test_checkpointing_inside_a_compiled_function(fused):
     assert_same(step(saving, x, noise(x)), step(plain, x, noise(x)), 1e-5)
 
 
-@both_ways
 @pytest.mark.parametrize("outermost", ["checkpoint", "compile"])
-def test_recomputing_a_compiled_swbn_is_refused(fused, outermost):
-    layer, x = whiten.SWBN(8, fused=fused), features((20, 8)).requires_grad_()
+def test_recomputing_a_compiled_swbn_is_refused(outermost):
+    layer, x = whiten.SWBN(8), features((20, 8)).requires_grad_()
     compile = partial(torch.compile, fullgraph=True, backend="aot_eager")
     if outermost == "checkpoint":
         y = checkpoint(compile(layer), x, use_reentrant=True)

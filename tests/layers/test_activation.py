@@ -56,12 +56,12 @@ def assert_right_in_both_modes(layer, x):
         dear(partial(ONE_STEP, num_groups=2, bias=False), (2, 132, 5)),
         uninterpreted(whiten.IterNorm, (300, 140)),
         (partial(ONE_STEP, num_groups=3, affine="dense"), (2, 12, 17)),
-        dear(partial(ONE_STEP, affine=False), (40, 8)),
+        uninterpreted(partial(ONE_STEP, affine=False), (40, 8)),
         (SWBN, (3, 8, 4, 5)),
         dear(partial(SWBN, num_groups=8), (40, 8)),
         dear(SWBN, (20, 66)),
         uninterpreted(whiten.ZCANorm, (40, 8)),
-        dear(partial(whiten.ZCANorm, solver="newton_schulz"), (40, 4)),
+        uninterpreted(partial(whiten.ZCANorm, solver="newton_schulz"), (40, 4)),
         (whiten.CholeskyNorm, (40, 8)),
     ],
 )
@@ -96,7 +96,7 @@ def test_an_expanded_gradient(fused_path, shape):
 
 
 @pytest.mark.parametrize("shape", [(2, 16, 8, 8), dear((70, 66)), dear((12, 66))], ids=str)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, dear(torch.float16)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, uninterpreted(torch.float16)], ids=str)
 def test_half_precision(path, shape, dtype):
     """SiLU's gradient may be rounded on its way to the whitening, as it is between two modules."""
     relu, silu = (randomised(path.layer(ONE_STEP, shape[1], activation=name)) for name in MODULES)

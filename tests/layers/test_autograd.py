@@ -10,13 +10,13 @@ from cases import (
     assert_rounds_well,
     assert_same,
     assert_within,
-    dear,
     errors,
     features,
     noise,
     randomised,
     statistics,
     step,
+    uninterpreted,
 )
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -104,7 +104,7 @@ def penalty_gradients(layer, x):
 
 @pytest.mark.parametrize("name", ["iter_norm", "swbn"])
 @pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("shape", [(24, 8), dear((12, 66))])
+@pytest.mark.parametrize("shape", [(24, 8), uninterpreted((12, 66))])
 def test_second_order_gradients(path, name, training, shape):
     layer, x = randomised(path.layer(LAYERS[name], shape[1])), batch(path, shape=shape)
     layer.alpha = 1e-3

@@ -44,7 +44,8 @@ def test_scales(path, kind, shape, scale):
     ("shape", "scale"), [((256, 512), 1e-8), ((256, 512), 1e15), ((64, 8, 32, 32), 1e15)], ids=str
 )
 def test_scales_at_full_size(torch_path, kind, shape, scale):
-    assert_within(errors(torch_path.layer(kind, shape[1], momentum=1.0), torch.randn(shape) * scale), 1e-5)
+    x = (torch.randn(shape) + 0.5) * scale  # a mean of nearly zero has no relative accuracy
+    assert_within(errors(torch_path.layer(kind, shape[1], momentum=1.0), x), 1e-5)
 
 
 @each_case
@@ -83,12 +84,12 @@ def test_an_outlier_in_the_first_sample_costs_no_accuracy(path, kind):
     assert_within(errors(path.layer(kind, 8, momentum=1.0), x), 1e-5)
 
 
-@pytest.mark.slow_if_interpreted
-@pytest.mark.parametrize("kind", [whiten.IterNorm, whiten.SWBN])
-def test_float16_whose_variance_overflows_float16(path, kind):
-    groups = 8 if (path.name, kind) == ("kernels", whiten.SWBN) else 1  # one group is slow to interpret
-    layer = randomised(path.layer(kind, 512, groups, track_running_stats=path.name != "kernels")).half()
-    assert_rounds_well(layer, (100 * torch.randn(48, 512)).half())
+@pytest.mark.parametrize("kind", [TWO_STEPS, whiten.SWBN], ids=["iter_norm", "swbn"])
+@pytest.mark.parametrize("channels", [16, dear(66), uninterpreted(512)])
+def test_float16_whose_variance_overflows_float16(path, kind, channels):
+    assert_rounds_well(
+        randomised(path.layer(kind, channels)).half(), (300 * torch.randn(48, channels)).half()
+    )
 
 
 @pytest.mark.parametrize(
@@ -103,7 +104,7 @@ def test_float16_whose_variance_overflows_float16(path, kind):
         (whiten.CholeskyNorm, (30, 8)),
     ],
 )
-@pytest.mark.parametrize("poison", [torch.nan, dear(torch.inf), 1e30])
+@pytest.mark.parametrize("poison", [torch.nan, uninterpreted(torch.inf), 1e30])
 def test_a_bad_batch_shows_but_spares_its_groups_statistics(path, kind, shape, poison):
     layer, x = path.layer(kind, shape[1], 2), features(shape, rank=8)
     expected, before = oracle.of(layer).step(x, x), statistics(layer)

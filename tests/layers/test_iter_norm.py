@@ -29,7 +29,7 @@ def make(path, channels, *arguments, **keywords):
 
 @each_solver
 @pytest.mark.parametrize(
-    ("T", "tolerance"), [dear(0, 1e-5), (1, 1e-5), dear(2, 1e-5), (5, 1e-5), dear(12, 5e-4)]
+    ("T", "tolerance"), [dear(0, 1e-5), (1, 1e-5), uninterpreted(2, 1e-5), (5, 1e-5), uninterpreted(12, 5e-4)]
 )
 def test_matches_the_oracle(path, shape, T, tolerance):
     assert_within(errors(make(path, shape[1], T=T, momentum=0.7), features(shape)), tolerance)
@@ -41,9 +41,9 @@ def test_matches_the_oracle_at_full_size(torch_path, shape, T, tolerance):
     assert_within(errors(make(torch_path, shape[1], T=T), features(shape, rank=16)), tolerance)
 
 
-@pytest.mark.slow
-def test_kernels_match_the_oracle_at_the_ssl_shape(kernel_path):
-    assert_within(errors(make(kernel_path, 512, momentum=1.0), features((256, 512), rank=16)), 1e-5)
+@pytest.mark.parametrize(("shape", "T"), [dear((70, 140), 3), uninterpreted((256, 512), 5)], ids=str)
+def test_kernels_match_the_oracle_on_several_tiles_of_samples(kernel_path, shape, T):
+    assert_within(errors(make(kernel_path, shape[1], T=T, momentum=1.0), features(shape, rank=16)), 1e-5)
 
 
 @pytest.mark.parametrize("shape", [(90, 48), dear((70, 132)), (37, 132)], ids=SHAPES)
@@ -51,7 +51,7 @@ def test_groups(path, shape):
     assert_within(errors(make(path, shape[1], 2, T=2, momentum=0.7), features(shape)), 1e-5)
 
 
-@pytest.mark.parametrize("shape", [(90, 24), uninterpreted((150, 72)), dear((37, 66))], ids=SHAPES)
+@pytest.mark.parametrize("shape", [(90, 24), uninterpreted((150, 72)), uninterpreted((37, 66))], ids=SHAPES)
 def test_stays_finite_at_rank_one_and_the_highest_t(path, shape):
     x = torch.randn(shape[0], 1) @ torch.randn(1, shape[1])
     assert all(value.isfinite().all() for value in step(make(path, shape[1], T=20), x, noise(x)).values())
@@ -75,6 +75,7 @@ def test_without_affine_or_running_statistics(path, shape):
     assert_within(errors(layer, features(shape).to(path.device)), 1e-5)
 
 
+@pytest.mark.slow_if_interpreted
 @each_solver
 def test_evaluation_uses_what_training_kept(path, shape):
     layer = make(path, shape[1], T=1, momentum=0.4)

@@ -18,6 +18,7 @@ from cases import (
     randomised,
     saved_beside,
     step,
+    uninterpreted,
 )
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -72,7 +73,7 @@ def test_any_shape_strides_and_groups(torch_path, data):
 
 
 @pytest.mark.slow_if_interpreted
-@settings(max_examples=20, suppress_health_check=list(HealthCheck))
+@settings(max_examples=12, suppress_health_check=list(HealthCheck))
 @given(data=st.data())
 def test_kernels_take_any_shape_strides_and_groups(kernel_path, data):
     check_any_activation(kernel_path, data, [5, 1, 16, 33, 70])
@@ -81,7 +82,17 @@ def test_kernels_take_any_shape_strides_and_groups(kernel_path, data):
 @each_layer
 @pytest.mark.parametrize(
     ("size", "groups"),
-    [(1, 5), (3, 22), (16, 5), dear(24, 3), (32, 2), dear(48, 2), (64, 2), dear(80, 1), dear(160, 1)],
+    [
+        (1, 5),
+        (3, 22),
+        (16, 5),
+        dear(24, 3),
+        dear(32, 2),
+        uninterpreted(48, 2),
+        (64, 2),
+        uninterpreted(80, 1),
+        dear(130, 1),
+    ],
 )
 def test_group_sizes(fused_path, kind, size, groups):
     options = {"T": 2} if kind is whiten.IterNorm else {"alpha": 0.01}

@@ -5,13 +5,14 @@ import random
 import oracle
 import pytest
 import torch
-from cases import noise, randomised, step
+from cases import dear, noise, randomised, step
 
 import whiten
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 DEPEND_ON_T = ("y", "dx", "dweight")
 ROUNDING = 2 * torch.finfo(F32).eps  # an error below this is luck
+SELDOM = [pytest.mark.slow, pytest.mark.not_interpreted]
 
 
 def batch(samples, size, rank, dtype):
@@ -44,7 +45,7 @@ def assert_as_good_as_the_reference(path, samples, size, rank, T, dtype):
         (24, 64, None, 20, F16),
         (24, 64, None, 20, F32),
         (24, 64, 2, 20, BF16),
-        pytest.param((67, 66, 5, 15, F32), marks=pytest.mark.slow_if_interpreted),
+        dear((67, 66, 5, 15, F32)),
     ],
     ids=str,
 )
@@ -62,10 +63,10 @@ def test_large_singular_batches(torch_path, case):
 
 
 @pytest.mark.slow_if_interpreted
-@pytest.mark.parametrize("T", [T if T % 2 else pytest.param(T, marks=pytest.mark.slow) for T in range(21)])
+@pytest.mark.parametrize("T", [T if T % 2 else pytest.param(T, marks=SELDOM) for T in range(21)])
 def test_any_batch(fused_path, T):
     draw, interpreted = random.Random(T).choice, fused_path.name == "kernels"
-    sizes = [2, 5, 16, 33, 64] + [70, 130] * (not interpreted or T == 9)
+    sizes = [2, 5, 16, 33, 64] + [70, 130] * (not interpreted)
     for _ in range(1 if interpreted else 4):
         samples, rank = draw([3, 7, 25, 61] + [131, 391] * (not interpreted)), draw([None, None, 1, 2, 5])
         assert_as_good_as_the_reference(

@@ -99,12 +99,12 @@ def test_a_layer_with_no_bias_folds(kind, affine):
         uninterpreted(whiten.SWBN, 4),
     ],
 )
-@pytest.mark.parametrize("momentum", ["auto", None, uninterpreted(0.3)])
+@pytest.mark.parametrize("momentum", ["auto", uninterpreted(None), uninterpreted(0.3)])
 def test_each_batch_gets_its_share(path, kind, channels, momentum):
     """For "auto" on four channels: 1/n twice, the most, by the size, 1/n again, and the least."""
     layer = path.layer(kind, channels, momentum=momentum)
     exact = oracle.of(layer)
-    for seed, (samples, earlier) in enumerate([(9, 0), (9, 1), (200, 2), (90, 3), (9, 4), (9, 99)]):
+    for seed, (samples, earlier) in enumerate([(9, 0), (9, 1), (230, 2), (90, 3), (9, 4), (9, 99)]):
         layer.num_batches_tracked[:] = exact.batches[:] = earlier
         x = features((samples, channels), seed=seed)
         layer(x.to(path.device))

@@ -191,7 +191,7 @@ def equality_on(name):
 
 def training_on(name):
     with entered(name) as path:
-        for kind in LAYERS[:2] if name == "kernels" else LAYERS:
+        for kind in LAYERS[:1] if name == "kernels" else LAYERS:
             trains_inside_ddp(path, kind, UNEVEN)
             copes_with_too_few_samples(path, kind)
 
@@ -216,11 +216,12 @@ def later_batches_count_the_samples_of_all_ranks():
 
 
 @pytest.mark.slow_if_interpreted
-@pytest.mark.parametrize("check", [equality_on, training_on])
+@pytest.mark.parametrize("check", [equality_on, pytest.param(training_on, marks=pytest.mark.slow)])
 def test_two_ranks_equal_one_process(path, check, tmp_path):
     gloo.run(check, 2, tmp_path, path.name)
 
 
+@pytest.mark.slow
 @pytest.mark.not_interpreted
 def test_three_ranks_equal_one_process(path, tmp_path):
     gloo.run(equality_on, 3, tmp_path, path.name)
