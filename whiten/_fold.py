@@ -52,7 +52,14 @@ class ChannelLinear(nn.Module):
         for name in self._buffers:
             if f"{prefix}norm.{name}" in state_dict:  # saved where timm's activation was not fused
                 state_dict[prefix + name] = state_dict.pop(f"{prefix}norm.{name}")
+        stored, width = state_dict.get(f"{prefix}matrix"), len(self.offset)
+        if type(self) is ChannelLinear and isinstance(stored, Tensor) and stored.shape == (width, width):
+            self._join_groups()  # the releases' `convert` made one group by default
         super()._load_from_state_dict(state_dict, prefix, *others)
+
+    def _join_groups(self) -> None:
+        if self.num_groups > 1:
+            self.matrix, self.num_groups = torch.block_diag(*self.matrix.chunk(self.num_groups)), 1
 
 
 class ChannelProjection(ChannelLinear):

@@ -252,6 +252,13 @@ def test_a_bare_layer_becomes_a_linear_operation_that_keeps_the_layout(make, axi
     assert checked_fold(norm(num_groups=num_groups, channel_axis=axis), x)(x).stride() == x.stride()
 
 
+def test_a_folded_checkpoint_of_one_group_opens_in_a_model_that_was_converted_into_several():
+    stored, x = whiten.fold(norm(32)), torch.randn(5, 32)
+    folded = whiten.fold(whiten.convert(nn.BatchNorm1d(32), whiten.IterNorm))
+    folded.load_state_dict(stored.state_dict())
+    assert torch.equal(folded(x), stored(x))
+
+
 def test_lazy_layers_fold_straight_from_a_checkpoint():
     model = nn.Sequential(nn.Conv1d(4, 4, 1), whiten.IterNorm(), whiten.IterNorm())
     for layer in model[1:]:

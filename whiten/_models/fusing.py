@@ -13,20 +13,21 @@ from .dataflow import direct_calls
 from .surgery import defined_by, full_name, has_hooks, has_own_forward, is_plain
 
 # For each class, the children that its forward calls in a row: a norm, what lies between, and the activation.
-_TIMM_BLOCKS = {
+_Runs = dict[str, list[tuple[str, ...]]]
+_TIMM_BLOCKS: _Runs = {
     "timm.models.resnet.BasicBlock": [("bn1", "drop_block", "act1")],
     "timm.models.resnet.Bottleneck": [("bn1", "act1"), ("bn2", "drop_block", "act2")],
 }
-_TORCHVISION_BLOCKS = {
+_TORCHVISION_BLOCKS: _Runs = {
     "torchvision.models.resnet.BasicBlock": [("bn1", "relu")],
     "torchvision.models.resnet.Bottleneck": [("bn1", "relu"), ("bn2", "relu")],
 }
-_BLOCKS = {
+_BLOCKS: _Runs = {
     **_TIMM_BLOCKS,
     **_TORCHVISION_BLOCKS,
     "whiten._models.residual_blocks.Bottleneck": [("bn1", "act1"), ("bn2", "act2")],  # converted in part
 }
-_RUNS = {
+_RUNS: _Runs = {
     **_BLOCKS,
     "timm.models.resnet.ResNet": [("bn1", "act1")],
     "torchvision.models.resnet.ResNet": [("bn1", "relu")],

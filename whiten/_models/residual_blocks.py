@@ -26,7 +26,10 @@ class Bottleneck(resnet.Bottleneck):
         return self.relu(out)
 
 
-_SEPARATED = {resnet.BasicBlock: (BasicBlock, ["act1"]), resnet.Bottleneck: (Bottleneck, ["act1", "act2"])}
+_SEPARATED: dict[type, tuple[type[nn.Module], list[str]]] = {
+    resnet.BasicBlock: (BasicBlock, ["act1"]),
+    resnet.Bottleneck: (Bottleneck, ["act1", "act2"]),
+}
 
 
 def separate_activations(block: nn.Module) -> None:
