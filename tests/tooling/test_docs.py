@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *MANUAL]
 
 
 def blocks(page):
@@ -34,4 +35,4 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     table = PAGES[0].read_text().partition("## Manual")[2]
-    assert set(re.findall(r"\(docs/([^)#]+)\)", table)) == {page.name for page in PAGES[1:]}
+    assert set(re.findall(r"\(docs/([^)#]+)\)", table)) == {page.name for page in MANUAL}
