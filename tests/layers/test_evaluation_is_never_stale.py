@@ -265,6 +265,12 @@ def test_a_captured_evaluation_solves_without_asking_the_device(kind):
     assert oracle.error(attribute(model), right) < 2e-3
 
 
+def test_a_model_that_is_captured_straight_after_freezing_is_current():
+    model = whiten.freeze(train(used()))
+    with mock.patch.object(activity, "is_capturing", return_value=True):
+        assert_current(model, lambda _: model(FRESH))
+
+
 @pytest.mark.gpu
 def test_replayed_graphs_that_train_and_evaluate():
     model, x, fresh = used().cuda(), DATA[:6].cuda(), FRESH.cuda()
@@ -311,3 +317,9 @@ def test_a_checkpoint_with_only_a_matrix_evaluates_as_it_did_and_trains_on(kind,
     layer.train()(2 * x - x.mean(0))  # four times the covariance
     share = {"auto": 0.8, None: 1 / 11}.get(momentum, momentum)
     assert oracle.error(layer.eval()(x), before / (1 + 3 * share) ** 0.5) < 1e-3
+
+
+def test_a_converted_layer_refuses_to_be_captured_before_its_first_batch():
+    layer = whiten.convert(train(nn.BatchNorm1d(16)), whiten.IterNorm)
+    with mock.patch.object(activity, "is_capturing", return_value=True), pytest.raises(RuntimeError):
+        layer(FRESH)

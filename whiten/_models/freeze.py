@@ -24,6 +24,7 @@ def freeze(model: _Model) -> _Model:
     if not layers:
         warnings.warn("freeze left the model as it was: it has no whitening layers", stacklevel=2)
     for layer in layers:
+        layer._refresh()  # a CUDA graph takes a frozen layer's matrix as it is
         layer._frozen = True
         for name, parameter in layer.named_parameters():
             if parameter.requires_grad:

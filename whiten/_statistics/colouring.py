@@ -20,6 +20,10 @@ settled = WeakIdKeyDictionary()  # the colourings that are known to be set, whic
 
 _DEAD = 0.01  # a variance below this share of eps is that of a channel which BatchNorm leaves at its bias
 _ENOUGH = 4  # samples for each channel of a group, from which a batch's covariance is taken as it is
+_CAPTURED_TOO_SOON = (
+    "a layer that was converted from BatchNorm learns the correlations of its input from its first training "
+    "batch, which a CUDA graph cannot do; run one batch of real data before the capture"
+)
 
 
 def scale(colouring: Tensor, weight: Tensor | None) -> Tensor:
@@ -53,6 +57,8 @@ def start(statistics: Running, x: Tensor, axis: int, process_group: str, solver:
         return
     if compat.is_traced():
         torch.ops.whiten.colour(*statistics, x.detach(), axis, process_group, operators.encode(solver), eps)
+    elif activity.is_capturing(x) and statistics.colouring not in settled:
+        raise RuntimeError(_CAPTURED_TOO_SOON)
     else:
         _start_untraced(statistics, x, axis, process_group, solver, eps)
 
@@ -60,6 +66,7 @@ def start(statistics: Running, x: Tensor, axis: int, process_group: str, solver:
 def _start_untraced(
     statistics: Running, x: Tensor, axis: int, process_group: str, solver: Solver, eps: float
 ) -> None:
+    """A compiled graph has run before its capture, though perhaps on copies of the buffers."""
     if statistics.colouring not in settled and not activity.is_capturing(x):
         with compat.outside_function_transforms():
             x = torch.func.debug_unwrap(x)

@@ -4,6 +4,8 @@ Whether they are in step is itself a buffer, the checksum of the covariance that
 true through whatever copies, averages, broadcasts or replays the buffers without the layer's knowledge.
 """
 
+import functools
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -40,6 +42,8 @@ def refresh(running: Running, solver: Solver, eps: float) -> None:
     """Solves the groups whose covariance has changed. The host waits for the device to say which."""
     if running.cov.is_meta or running.cov.numel() == 0 or activity.is_capturing(running.cov):
         return
+    if running.cov.is_cuda:
+        _start_libraries(solver, running.cov.device, threading.get_ident())
     if not torch.equal(checksum(running.cov, running.power), running.checksum):
         _solve(running, solver, eps, waits=True)
 
@@ -78,6 +82,13 @@ def _refresh_lazily(running: Running, solver: Solver, eps: float) -> None:
     if activity.replayed or _compared.get(running.checksum) != known:
         refresh(running, solver, eps)
         _compared[running.checksum] = known
+
+
+@functools.cache
+def _start_libraries(solver: Solver, device: torch.device, thread: int) -> None:
+    """cuBLAS and cuSOLVER cannot start under a capture, which solves even if its warm-up had no need to."""
+    cov = torch.eye(2, dtype=torch.float64, device=device).repeat(2, 1, 1)
+    ridge.output_power(cov, solver.without_waiting().define_with_ridge(cov, 0.0, 1.0))
 
 
 def _solve(running: Running, solver: Solver, eps: float, waits: bool) -> None:

@@ -116,9 +116,17 @@ def aside(device: int) -> Iterator[None]:
         if torch.cuda.is_current_stream_capturing():
             exchange = extension().exchange_capture_mode
             stack.callback(exchange, exchange(_RELAXED_CAPTURE))
-            # From the other pool than the stream that `torch.cuda.graph` captures, so never that one.
-            stack.enter_context(torch.cuda.stream(torch.cuda.Stream(priority=-1)))
+            stack.enter_context(torch.cuda.stream(_side_stream(device)))
         yield
+
+
+@functools.cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    """One for all probes, since each stream keeps a cuBLAS workspace and freed memory to itself.
+
+    `device` is current. The stream that `torch.cuda.graph` captures is from the pool of the other priority.
+    """
+    return torch.cuda.Stream(priority=-1)
 
 
 def bytes_in_use(device: int) -> int:
