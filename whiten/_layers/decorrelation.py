@@ -55,6 +55,13 @@ class Decorrelation(Whitening):
         elif not activity.is_capturing(statistics.cov):
             running.refresh_unseen(statistics, self._solver(), self.eps)
 
+    @compat.constant_when_compiled
+    def _refresh_for_export(self) -> None:
+        """An exported program holds the matrix as it is now. The buffers are stand-ins while it is traced."""
+        statistics = self._running(self._originals.tensors)
+        if statistics.cov is not None:
+            running.refresh_unseen(statistics, self._solver(), self.eps)
+
     def __getattr__(self, name: str) -> Any:
         if name == "running_wm":
             self._refresh()
@@ -79,7 +86,7 @@ class Decorrelation(Whitening):
             self._replaced_meta.clear()
         if recipe.source is Source.RUNNING:
             if torch.compiler.is_compiling() and compat.is_exporting():
-                _refresh_for_export(self)
+                self._refresh_for_export()
             elif self._buffers.get("running_cov") is not None:
                 frozen = self._frozen or not self.track_running_stats
                 running.refresh_for_evaluation(self._running(), self._solver(), self.eps, frozen)
@@ -165,11 +172,3 @@ def _is_cast_of(value: Any, buffer: Tensor | None) -> bool:
         return False
     assert buffer is not None
     return (cast := buffer.to(value)) is not buffer and torch.equal(cast, value)
-
-
-@compat.constant_when_compiled
-def _refresh_for_export(layer: Decorrelation) -> None:
-    """An exported program holds the matrix as it is now. Its buffers are stand-ins while it is traced."""
-    statistics = layer._running(layer._originals.tensors)
-    if statistics.cov is not None:
-        running.refresh_unseen(statistics, layer._solver(), layer.eps)
