@@ -107,7 +107,7 @@ class Decorrelation(Whitening):
 
     def _keep_correlations(self) -> None:
         """Makes the output as correlated as BatchNorm's, from the first training batch on."""
-        identity = torch.zeros_like(self._running().cov)
+        identity = torch.zeros_like(self._running().matrix)
         identity.diagonal(dim1=1, dim2=2).fill_(1)
         self.register_buffer("colouring", identity)
 
@@ -161,9 +161,12 @@ class Decorrelation(Whitening):
         """The colouring is part of the model's function, so the state dict says whether there is one."""
         if "running_wm" not in stored:
             return
-        self._buffers.pop("colouring", None)
-        if prefix + "colouring" in state_dict:
+        if prefix + "colouring" not in state_dict:
+            self._buffers.pop("colouring", None)
+        elif (own := self._buffers.get("colouring")) is None or own.shape != self._running().matrix.shape:
             self._keep_correlations()
+        else:  # the same tensor, which a CUDA graph may hold
+            colouring.settled.pop(own, None)
 
 
 def _is_cast_of(value: Any, buffer: Tensor | None) -> bool:
