@@ -91,7 +91,7 @@ class Layer:
         return {"y": y, "dx": dx, "dweight": np.stack(dgamma), "dbias": np.stack(dbeta), **self.buffers()}
 
     def evaluation_matrix(self, g):
-        """With the least ridge that gives training's power, or less if the covariance rests on few samples."""
+        """With the least ridge that gives training's power, or less if few samples have been seen."""
         if not self.samples[g]:
             return self.matrix[g].T
         cov, p = self.cov[g], self.power[g]

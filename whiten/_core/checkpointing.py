@@ -99,7 +99,7 @@ def _record(call: _Call, y: Tensor, whitening: Tensor) -> None:
     elif (hook := compat.checkpoint_hook()) is not None:  # every tensor that the checkpoint dropped holds it
         vars(hook).setdefault("whiten_calls", []).append(call)
     elif y.grad_fn is not None:  # other hooks, which may recompute as well
-        y.grad_fn.metadata["whiten_call"] = call
+        y.grad_fn.metadata["whiten_call"] = call  # type: ignore[index]
 
 
 def _recall(x: Tensor, whitening: Tensor) -> Tensor:

@@ -84,7 +84,7 @@ def _signature(
 ) -> tuple[Any, ...]:
     """All that the checks and the planning look at. It is flat, which hashes fastest."""
     x, tiny_eps = tensors[0], hyper.eps < checks.SMALLEST_FLOAT32_EPS
-    found = [recipe, form, _backends.switches(), type(hyper.alpha), tiny_eps]
+    found: list[Any] = [recipe, form, _backends.switches(), type(hyper.alpha), tiny_eps]
     found += type(x), x.dtype, x.device, x.is_neg(), not x.data_ptr()
     for t in tensors[1:]:
         if t is None:

@@ -37,7 +37,8 @@ class Decorrelation(Whitening):
 
     def _running(self, buffers: dict[str, Any] | None = None) -> Running:
         buffers = self._buffers if buffers is None else buffers
-        return Running(*[buffers.get(name) for name in running.NAMES])
+        found: list[Any] = [buffers.get(name) for name in running.NAMES]
+        return Running(*found)
 
     # Every way to `running_wm` solves it first
 
