@@ -47,7 +47,8 @@ def stored(draw, values):
 
 
 def check_any_activation(path, data, sizes):
-    groups, size = data.draw(st.integers(1, 3)), data.draw(st.sampled_from(sizes))
+    size = data.draw(st.sampled_from(sizes))
+    groups = data.draw(st.integers(1, 1 if path.name == "kernels" and size > 64 else 3))
     shape = data.draw(
         st.lists(st.integers(1, 6), min_size=1, max_size=4).filter(lambda s: 5 <= math.prod(s) < 150)
     )

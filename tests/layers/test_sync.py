@@ -199,7 +199,7 @@ def training_on(name):
 def compiled_and_differentiated_twice():
     for name in ("reference", "portable"):
         with entered(name, poison=False) as path:
-            equals_one_process(path, partial(LAYERS[0], activation="silu"), UNEVEN, compiled=True)
+            equals_one_process(path, partial(whiten.IterNorm, T=1, activation="silu"), UNEVEN, compiled=True)
             for kind in LAYERS[:2]:
                 has_second_order_gradients(path, partial(kind, activation="silu"), UNEVEN)
 

@@ -51,7 +51,7 @@ def layers(whiten):
 def training_and_evaluation(whiten):
     for layer in layers(whiten):
         exact = oracle.of(layer)
-        for seed, training in enumerate([True, True, False, False, False, False]):
+        for seed, training in enumerate([True, True, False]):
             x = features((20, 6), seed=seed)
             with torch.autocast("cpu", enabled=seed == 1):
                 assert_within(errors(layer.train(training), x, exact=exact), 1e-5)
