@@ -12,7 +12,7 @@ import whiten
 CLASSES = 10
 
 # A whitening class and its options. None stands for BatchNorm.
-Layer = tuple[type[nn.Module], dict[str, Any]] | None
+Layer = tuple[type[Any], dict[str, Any]] | None
 
 LAYERS: dict[str, Layer] = {
     "BatchNorm": None,

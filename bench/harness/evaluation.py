@@ -96,7 +96,7 @@ class Images(NamedTuple):
 def _run(model: Model, layer: str, seed: int, training: Images, test: Images) -> dict[str, Figure]:
     """Mean accuracies over the checkpoints. Each has its own test images, which both modes see alike."""
     torch.manual_seed(seed)
-    network = model.build(LAYERS[layer]).to(training.pixels.device, memory_format=torch.channels_last)
+    network = model.build(LAYERS[layer]).to(training.pixels.device).to(memory_format=torch.channels_last)
     optimiser = torch.optim.SGD(network.parameters(), model.rate, momentum=0.9, weight_decay=5e-4, fused=True)
     steps, unseen = enumerate(training.batches(model.batch, seed), 1), test.batches(model.batch, seed)
     figures = {}
