@@ -68,7 +68,7 @@ def _norm(layer: Layer, width: int, batch_norm: type[nn.Module]) -> nn.Module:
     return batch_norm(width) if layer is None else layer[0](width, **layer[1])
 
 
-def nine_convolutions(layer: Layer) -> nn.Module:
+def nine_convolutions(layer: Layer) -> Classifier:
     modules: list[nn.Module] = []
     before = 3
     for width in (16, 16, 16, 32, 32, 32, 64, 64, 64):
@@ -78,14 +78,14 @@ def nine_convolutions(layer: Layer) -> nn.Module:
     return Classifier(*modules, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(before, CLASSES))
 
 
-def mlp(layer: Layer) -> nn.Module:
+def mlp(layer: Layer) -> Classifier:
     modules: list[nn.Module] = []
     for before in (3 * 32 * 32, 128, 128):
         modules += [nn.Linear(before, 128, bias=False), _norm(layer, 128, nn.BatchNorm1d), nn.ReLU()]
     return Classifier(nn.Flatten(), *modules, nn.Linear(128, CLASSES))
 
 
-def ssl_head(layer: Layer) -> nn.Module:
+def ssl_head(layer: Layer) -> Contrastive:
     """Only the layer on the 512 pooled features varies."""
     modules: list[nn.Module] = []
     for before, width, patch in ((3, 32, 2), (32, 64, 2), (64, 512, 2)):
@@ -94,7 +94,7 @@ def ssl_head(layer: Layer) -> nn.Module:
     return Contrastive(nn.Sequential(*modules, *pooled), 512)
 
 
-def resnet(layer: Layer) -> nn.Module:
+def resnet(layer: Layer) -> Classifier:
     import timm
 
     pretrained = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=CLASSES)
@@ -105,7 +105,7 @@ def resnet(layer: Layer) -> nn.Module:
 
 class Model(NamedTuple):
     title: str
-    build: Callable[[Layer], nn.Module]
+    build: Callable[[Layer], Classifier | Contrastive]
     batch: int
     rate: float  # the high one
     high: range  # the steps after which it is tested at that rate
