@@ -124,3 +124,20 @@ def test_exact_zca_evaluates_directions_that_a_float32_covariance_would_lose(cas
     x = torch.randn(2000, 16) * torch.logspace(3, -2, 16) @ rotation
     layer = getattr(whiten.ZCANorm(16, affine=False), cast)()
     assert oracle.error(layer(x), layer.eval()(x)) < 1e-2
+
+
+def test_cholesky_keeps_the_channels_at_zero_that_a_small_batch_leaves_there():
+    data = population("rectified")
+    layer = trained(whiten.CholeskyNorm, data, 48, steps=25)
+    in_training, in_evaluation = layer(data[-48:]).std(0), layer.eval()(data[-2000:-48]).std(0)
+    assert (in_training[52:] < 0.2).all() and not in_evaluation[48:].any()
+    assert ((in_evaluation[:46] - 1).abs() < 0.3).all()
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize(("items", "share"), [(2, 0.1), (16, 0.4), (64, 0.8)])
+def test_a_few_large_images_count_as_a_small_batch(torch_path, items, share, masked):
+    layer, x = torch_path.layer(whiten.IterNorm, 4), 1 + torch.randn(items, 4, 16, 16)
+    layer.num_batches_tracked.fill_(100)
+    layer(x, mask=torch.ones(items, 16, 16, dtype=torch.bool) if masked else None)
+    assert oracle.error(layer.running_mean, share * x.mean((0, 2, 3))) < 1e-5

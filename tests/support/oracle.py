@@ -47,11 +47,11 @@ class Layer:
         self.samples, self.batches = np.zeros(groups), np.zeros(groups)
         self.activation = None
 
-    def count(self, g, m):
+    def count(self, g, m, items):
         self.batches[g] += 1
         self.share = 1 / self.batches[g] if self.momentum is None else self.momentum
         if self.momentum == "auto":
-            self.share = max(np.clip(m / (64 * self.size), 0.1, 0.8), 1 / self.batches[g])
+            self.share = max(np.clip(min(m / (64 * self.size), items / 40), 0.1, 0.8), 1 / self.batches[g])
         self.samples[g] = (1 - self.share) * self.samples[g] + m * (self.share > 0)
 
     def blend(self, old, new):
@@ -72,7 +72,7 @@ class Layer:
             if training:
                 shifted = X[:, g] - X[0, g]
                 Xc = shifted - shifted.mean(0)
-                self.count(g, len(Xc))
+                self.count(g, len(Xc), len(x) if self.axis % x.ndim else len(Xc))
                 white, backward = self.train(g, Xc)
                 self.mean[g] = self.blend(self.mean[g], X[:, g].mean(0))
                 self.cov[g] = self.blend(self.cov[g], Xc.T @ Xc / len(Xc))
@@ -94,14 +94,18 @@ class Layer:
         """With the least ridge that gives training's power, or less if few samples have been seen."""
         if not self.samples[g]:
             return self.matrix[g].T
-        cov, p = self.cov[g], self.power[g]
+        p, live = self.power[g], self.live_channels(g)
+        cov = self.cov[g] * np.outer(live, live)
         target = 1.001 * min(p, np.sqrt(self.samples[g] * p) / 2)
         lam = np.linalg.eigvalsh(cov).clip(0)
         low, high = 1e-30, 1e4 * (lam.sum() + self.eps)
         for _ in range(60):
             ridge = np.sqrt(low * high)
             low, high = (ridge, high) if lam @ self.gain(lam, ridge) ** 2 > target else (low, ridge)
-        return self.solve(cov, high)
+        return self.solve(cov, high) * live
+
+    def live_channels(self, g):
+        return np.ones(self.size)
 
     def buffers(self):
         return {
@@ -165,6 +169,13 @@ class Cholesky(Layer):
 
     def gain(self, lam, ridge):
         return ((1 - self.shrinkage) * (lam + self.eps + ridge) + self.shrinkage) ** -0.5
+
+    def live_channels(self, g):
+        """A small batch's rank is used up by the first channels."""
+        W, p = self.solve(self.cov[g]), self.power[g]
+        total = np.cumsum(np.diag(W.T @ self.cov[g] @ W))
+        short = self.shrinkage < 1e-3 and total[-1] > 1.2 * p * (1 - total[-1] / self.samples[g])
+        return (total <= p + 0.5) | (not short)
 
     def solve(self, cov, ridge=0.0):
         on_diagonal = (1 - self.shrinkage) * (self.eps + ridge) + self.shrinkage

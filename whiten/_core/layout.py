@@ -16,6 +16,11 @@ def alignment(value: int) -> int:
     return min(value, 3) if value % 2 else math.gcd(value, 16)
 
 
+def positions_per_item(shape: Sequence[int], axis: int) -> int:
+    """How many samples each item of the first axis holds, or 1 if that axis has the channels."""
+    return max(math.prod([*shape[1:axis], *shape[axis + 1 :]]), 1) if axis else 1
+
+
 class Layout(NamedTuple):
     """The sample axes of an activation, merged into those outside and those inside its channel axis.
 

@@ -1,5 +1,6 @@
 """Leaving padded positions out of a call. The back ends never see a mask."""
 
+import math
 from typing import Any
 
 import torch
@@ -23,18 +24,21 @@ def check(mask: Any, x: Tensor, axis: int) -> None:
         raise ValueError(f"input is on device {x.device}, but mask is on {mask.device}")
 
 
-def positions(mask: Tensor, alone: bool) -> Tensor:
-    """The flat indices of the valid positions, for which the host waits. `alone`: no other rank adds any."""
+def positions(mask: Tensor, alone: bool) -> tuple[Tensor, int]:
+    """The flat indices of the valid positions, for which the host waits. `alone`: no other rank adds any.
+
+    Also how many an item has at most, as a power of two, so that few graphs are compiled for it.
+    """
     compat.break_graph("batch statistics under a mask need its count; use fullgraph=False")
     return _positions(mask, alone)
 
 
 @compat.never_compiled
-def _positions(mask: Tensor, alone: bool) -> Tensor:
+def _positions(mask: Tensor, alone: bool) -> tuple[Tensor, int]:
     found = mask.flatten().nonzero().squeeze(1)
     if alone and len(found) == 1:
         raise ValueError("Expected more than 1 value per channel when training, but mask leaves only one")
-    return found
+    return found, 1 << max(math.prod(mask.shape[1:]) - 1, 0).bit_length()
 
 
 def zeroed(x: Tensor, mask: Tensor, axis: int) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 from .._solvers.base import Solver
 from .._statistics import ranks
 from . import compat
+from .layout import positions_per_item
 from .operands import Buffers, Hyperparameters
 from .precision import working_dtype
 from .problem import Recipe, Source
@@ -31,6 +32,7 @@ def whiten(
         W, updated = running_matrix(buffers, hyper.eps).to(X.dtype, copy=True), Buffers()
     else:
         Xc, *moments = ranks.centre(X, recipe.process_group) if recipe.source is Source.RANKS else centre(X)
+        hyper = hyper.for_items_of(positions_per_item(x.shape, recipe.axis))
         W, updated = _solve(recipe.solver, moments, buffers, hyper)
         if X.shape[1] == 0:  # W is NaN if no rank has a sample, and the weight's gradient would be too
             W = W.nan_to_num()

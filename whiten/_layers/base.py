@@ -139,12 +139,14 @@ class Whitening(State):
         # Fixed statistics treat each position by itself, so no shape need depend on the mask.
         if x.is_meta or (not training and self.running_mean is not None):
             return masks.zeroed(self._whiten(masks.zeroed(x, mask, axis), training), mask, axis)
-        positions = masks.positions(mask, alone=not (self.sync and training))
-        return masks.scatter(self._whiten(masks.gather(x, positions, axis), training), positions, x, axis)
+        positions, per_item = masks.positions(mask, alone=not (self.sync and training))
+        y = self._whiten(masks.gather(x, positions, axis), training, per_item)
+        return masks.scatter(y, positions, x, axis)
 
     _forward = forward  # the same, past a subclass's override
 
-    def _whiten(self, x: Tensor, training: bool) -> Tensor:
+    def _whiten(self, x: Tensor, training: bool, gathered: int = 0) -> Tensor:
+        """`gathered`: the positions of each item, if a mask has flattened them into the first axis."""
         # As in BatchNorm, evaluation takes the buffers if there are any. The flag says whether they move.
         tracked = self._buffers["running_mean"] is not None
         learning = training and (self.track_running_stats or not tracked)
@@ -161,6 +163,7 @@ class Whitening(State):
         hyper = Hyperparameters(
             checks.positive("eps", self.eps), momentum, alpha, max_trace, per_sample, warmup
         )
+        hyper = hyper.for_items_of(gathered) if gathered else hyper
         # Several times faster than `__getattr__`. A parametrization or FSDP moves a parameter elsewhere.
         parameters = self._parameters
         weight = parameters["weight"] if "weight" in parameters else self.weight  # noqa: SIM401

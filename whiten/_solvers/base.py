@@ -47,6 +47,10 @@ class Solver:
         """The singular values of that W, if they follow from the covariance's eigenvalues (..., c) alone."""
         return None
 
+    def fills_channels_in_order(self) -> bool:
+        """Whether a batch of rank r comes out in the first r channels, and leaves the others at zero."""
+        return False
+
     def without_waiting(self) -> "Solver":
         """One with the same W in float64, whose `define` never makes the host wait."""
         return self

@@ -39,6 +39,9 @@ class Cholesky(Solver):
     def gains(self, values: Tensor, ridge: Tensor | float, eps: float) -> Tensor:
         return ((1 - self.shrinkage) * (values + eps + ridge) + self.shrinkage).rsqrt()
 
+    def fills_channels_in_order(self) -> bool:
+        return self.shrinkage < 1e-3  # more spreads a batch over all channels, as a ridge does
+
     def saves(self, matrix: tuple[int, int, int], size: int, padded: bool) -> Shapes:
         return {"W": matrix, "ridge": (matrix[0], 1)}
 

@@ -16,11 +16,29 @@ _ROUNDING = 1.001  # by which two powers may differ and count as equal
 _MATCHED = 1.2  # how far above training's a population's power may be, for training to count as well sampled
 
 
-def solve(solver: Solver, cov: Tensor, power: Tensor, samples: Tensor, eps: float) -> Tensor:
-    """W (G, c, c), from the float64 `cov` of that many `samples` (G,) and training's `power` (G,)."""
+def solve(
+    solver: Solver, cov: Tensor, power: Tensor, samples: Tensor, eps: float, waits: bool = True
+) -> Tensor:
+    """W (G, c, c), from the float64 `cov` of that many `samples` (G,) and training's `power` (G,).
+
+    Unless it `waits`, it takes no eigendecomposition, for which the host would wait, and 16 solves instead.
+    """
+    search = _by_spectrum if waits else _by_solving
+    if not solver.fills_channels_in_order():
+        return search(solver, cov, power, samples, eps)
+    # The layers that follow have never seen the channels past a small batch's rank, so those stay at zero.
+    W = solver.define_with_ridge(cov, 0.0, eps)
+    total = (cov @ W * W).sum(1).cumsum(1)
+    live = (total <= power.unsqueeze(1) + 0.5) | ~_exceeds(total[:, -1], power, samples).unsqueeze(1)
+    return search(solver, cov * live.unsqueeze(1) * live.unsqueeze(2), power, samples, eps) * live.unsqueeze(
+        1
+    )
+
+
+def _by_spectrum(solver: Solver, cov: Tensor, power: Tensor, samples: Tensor, eps: float) -> Tensor:
     values, V, floored = _spectrum(cov)
     if solver.gains(floored, 0.0, eps) is None:
-        return solve_without_waiting(solver, cov, power, samples, eps)
+        return _by_solving(solver, cov, power, samples, eps)
 
     def power_with(ridges: Tensor) -> Tensor:
         gains = solver.gains(floored.unsqueeze(1), ridges.unsqueeze(2), eps)
@@ -33,8 +51,7 @@ def solve(solver: Solver, cov: Tensor, power: Tensor, samples: Tensor, eps: floa
     return solver.define_with_ridge((V * floored.unsqueeze(1)) @ V.mT, ridge.unsqueeze(2), eps)
 
 
-def solve_without_waiting(solver: Solver, cov: Tensor, power: Tensor, samples: Tensor, eps: float) -> Tensor:
-    """The same with no eigendecomposition, for which the host would wait. It takes 16 solves."""
+def _by_solving(solver: Solver, cov: Tensor, power: Tensor, samples: Tensor, eps: float) -> Tensor:
     solver, trace = solver.without_waiting(), cov.diagonal(dim1=1, dim2=2).sum(1) + eps
 
     def power_with(ridges: Tensor) -> Tensor:
@@ -58,7 +75,10 @@ def full_power(solver: Solver, cov: Tensor, eps: float) -> Tensor:
 
 def was_undersampled(solver: Solver, cov: Tensor, power: Tensor, samples: Tensor, eps: float) -> Tensor:
     """(G,): whether training's batches came out with clearly less power than their population would."""
-    own = full_power(solver, cov, eps)
+    return _exceeds(full_power(solver, cov, eps), power, samples)
+
+
+def _exceeds(own: Tensor, power: Tensor, samples: Tensor) -> Tensor:
     return (samples > 0) & (own > _MATCHED * power * (1 - own / samples))
 
 

@@ -97,8 +97,7 @@ def _solve(running: Running, solver: Solver, eps: float, waits: bool) -> None:
         cov, power, samples = (in_float64(t) for t in running[2:5])
         finite = cov.isfinite().all((-2, -1), keepdim=True)
         cov = torch.where(finite, cov, 0).flatten(0, -3)
-        solve = ridge.solve if waits else ridge.solve_without_waiting
-        W = solve(solver, cov, power.flatten(), samples.flatten(), eps).reshape(matrix.shape)
+        W = ridge.solve(solver, cov, power.flatten(), samples.flatten(), eps, waits).reshape(matrix.shape)
         W = coloured(torch.where(finite, W, torch.nan), running.colouring)
         stale = (now != running.checksum) & (running.samples > 0)
         matrix.copy_(torch.where(stale[..., None, None], W.mT.to(matrix.dtype).to(matrix.device), matrix))
