@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 # The ranks of every test are forks of one process, which spends the seconds that these imports take. It
-# starts in the working folder, where it would find the checkout's whiten, so the ranks import that themselves.
+# starts in the working folder, where it would find the checkout's whiten, so each rank imports that itself.
 multiprocessing.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "pytest"])
 
 
