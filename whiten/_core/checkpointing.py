@@ -32,6 +32,7 @@ class _Call:
     position: int  # in autograd's numbering: no later than the node that will trigger its recomputation
     whitening: Tensor | None  # None once it has been let go
     repeated_by: tuple[int, int] | None = None
+    nodes: set[int] = field(default_factory=set)  # all that have repeated it
 
 
 @dataclass
@@ -113,6 +114,7 @@ def _recall(x: Tensor, whitening: Tensor) -> Tensor:
         calls = [call for call, distance in zip(calls, found, strict=True) if distance <= best]
 
     now = compat.backward_number(), compat.running_node_number()
+    calls = [call for call in calls if call.whitening is not None or now[1] in call.nodes]
     if len(calls) > 1:  # the same input more than once: the latest that is not after this checkpoint
         calls = [call for call in calls if call.position <= now[1]][-1:]
         if calls and calls[0].repeated_by == now:
@@ -131,6 +133,7 @@ def _recall(x: Tensor, whitening: Tensor) -> Tensor:
             "has the matrix that it used. Pass use_reentrant=False."
         )
     calls[0].repeated_by = now
+    calls[0].nodes.add(now[1])
     return calls[0].whitening
 
 
