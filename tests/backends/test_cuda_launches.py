@@ -12,6 +12,7 @@ from cuda_on_cpu import layers, scenarios
 from kernels_on_cpu import fresh_plans
 from other_solvers import Float32Eigh
 from planning import H100_MULTIPROCESSORS, call_on, device_number, on_device
+from seams import pretended_ranks
 
 from whiten import IterNorm
 from whiten._backends import blas, cuda
@@ -22,7 +23,6 @@ from whiten._core.operands import Buffers, Hyperparameters
 from whiten._core.problem import Source
 from whiten._solvers.newton_schulz import NewtonSchulz
 from whiten._solvers.swbn import StandardiseAndLearn
-from whiten._statistics import ranks
 
 pytestmark = cuda_on_cpu.needs_source
 
@@ -124,14 +124,11 @@ def test_too_many_samples_are_refused(extension):
 
 
 def test_the_scenarios_reach_every_kernel_and_launch_what_was_planned(extension, runtime):
-    with (
-        mock.patch.object(extension, "Plan", wraps=extension.Plan) as plans,
-        runtime.observe() as launched,
-        runtime.kernels_prepared() as kernels,
-    ):
+    spy = mock.NonCallableMock(wraps=extension)
+    with runtime.observe() as launched, runtime.kernels_prepared() as kernels:
         for scenario in scenarios.FOR_RACES.values():
-            scenarios.check(scenario, extension)
-    planned = [launch for call in plans.call_args_list for launch in extension.rehearse(**call.kwargs)]
+            scenarios.check(scenario, spy)
+    planned = [launch for call in spy.Plan.call_args_list for launch in extension.rehearse(**call.kwargs)]
     assert [launch[2:] for launch in launched] == [launch[1:] for launch in planned]
 
     compiled = cuda_on_cpu.compiled_kernels(extension).values()
@@ -142,11 +139,11 @@ def test_the_scenarios_reach_every_kernel_and_launch_what_was_planned(extension,
     ("first", "second"), [((70, 8), (700, 8)), ((3, 8, 16), (2, 8, 208)), ((9, 70), (40, 70))], ids=str
 )
 def test_a_plan_is_resized_for_another_sample_count(extension, first, second):
-    with layers.cuda_backward(extension), mock.patch.object(extension, "Plan", wraps=extension.Plan) as made:
+    with layers.cuda_backward(spy := mock.NonCallableMock(wraps=extension)):
         for shape in (first, second, first):
             layer = cases.randomised(IterNorm(shape[1], T=2))
             cases.assert_within(cases.errors(layer, cases.features(shape)), 1e-5)
-    assert made.call_count == 1
+    assert spy.Plan.call_count == 1
 
 
 def test_kernels_go_to_the_tensors_device_and_the_current_stream(extension, runtime):
@@ -212,7 +209,7 @@ def test_ranks_share_the_moments_but_not_the_affine_gradients(extension, solver,
     parts = [slice(0, 70), slice(70, 70), slice(70, 150)]
 
     def on_each_rank(all_reduce, needs=ALL):
-        with mock.patch.object(ranks, "sum_in_place", all_reduce):
+        with pretended_ranks(all_reduce=all_reduce):
             return [
                 gradients(*call_on(x[part], source=Source.RANKS, **choices), dy[part], x[part], *saved, needs)
                 for part in parts

@@ -1,39 +1,34 @@
 """Which path is taken, what is said about it, and `whiten check`."""
 
 import re
-import sys
 import warnings
 from types import SimpleNamespace
-from unittest import mock
 
-import cuda_on_cpu
+import native_build
 import pytest
 import torch
 from cases import assert_within, errors, features, step
-from kernels_on_cpu import pretended_gpu
-from planning import call_on, planned
+from kernels_on_cpu import described_gpu, fresh_plans
+from planning import call_on
 
 import whiten
 from whiten import _backends, _cli
-from whiten._backends import cpu, cuda
-from whiten._backends.cuda import gpu
+from whiten._backends import cuda
 from whiten._core.stages import Stage
-from whiten._solvers.newton_schulz import NewtonSchulz
 
 
 @pytest.fixture(autouse=True)
 def as_in_a_new_process(monkeypatch):
     monkeypatch.delenv("WHITEN_BACKEND", raising=False)
-    monkeypatch.setattr(_backends, "_warned", set())
+    with fresh_plans():
+        yield
 
 
 @pytest.fixture
-def card(monkeypatch):
-    """An H100 that is described but never touched. CPU tensors count as being on it."""
-    with pretended_gpu(gpu.extension, obstacle=gpu.obstacle.__wrapped__), monkeypatch.context() as patch:
-        patch.setattr(torch.cuda, "get_device_capability", mock.Mock(return_value=(9, 0)))
-        patch.setitem(sys.modules, "whiten._C", extension(""))
-        yield torch.cuda.get_device_capability
+def card():
+    """An H100. CPU tensors count as being on it."""
+    with described_gpu((9, 0), extension=extension("")):
+        yield
 
 
 def extension(error, driver=13000):
@@ -51,20 +46,18 @@ def test_a_gpu_with_everything_takes_the_kernels(card):
         ((7, 5), {}, "sm_75.*sm_80"),
         ((9, 0), {"triton": None}, "Triton cannot be imported.*install"),
         ((9, 0), {"triton": SimpleNamespace(__version__="3.4.0")}, "older than 3.5; upgrade"),
-        ((9, 0), {"whiten._C": None}, "extension cannot be imported.*pip install"),
-        ((9, 0), {"whiten._C": extension("error 35")}, "error 35.*update the driver"),
+        ((9, 0), {"extension": None}, "extension cannot be imported.*pip install"),
+        ((9, 0), {"extension": extension("error 35")}, "error 35.*update the driver"),
         (
             (9, 0),
-            {"whiten._C": extension("error 35", 12040)},
+            {"extension": extension("error 35", 12040)},
             "(?s)supports CUDA 12.4.*CUDA_HOME=.* pip install",
         ),
     ],
 )
-def test_a_gpu_without_kernels_is_told_once_why_and_gets_the_right_result(card, capability, modules, message):
-    card.return_value = capability
-    with pytest.MonkeyPatch.context() as patch, pytest.warns(RuntimeWarning, match=message) as caught:
-        for name, module in modules.items():
-            patch.setitem(sys.modules, name, module)
+def test_a_gpu_without_kernels_is_told_once_why_and_gets_the_right_result(capability, modules, message):
+    modules = {"extension": extension("")} | modules
+    with described_gpu(capability, **modules), pytest.warns(RuntimeWarning, match=message) as caught:
         for channels in (8, 8, 80):
             assert_within(errors(whiten.IterNorm(channels), features((20, channels))), 1e-5)
         assert _backends.describe("cuda:0").startswith("portable")
@@ -104,11 +97,7 @@ def test_float64_parameters_on_a_float32_input_are_told_why(card):
 )
 def test_the_cpu_is_told_which_path_it_takes_and_why(supported, capability, description):
     extension = None if supported is None else SimpleNamespace(supported=lambda: supported)
-    with (
-        mock.patch.dict(sys.modules, {"whiten._cpu": extension}),
-        mock.patch("torch.backends.cpu.get_cpu_capability", return_value=capability),
-        mock.patch.object(cpu, "choice", cpu.choice.__wrapped__),
-    ):
+    with native_build.cpu_extension(native_build.choice_with(extension, capability)):
         assert re.match(description, _backends.describe("cpu"))
         assert _backends.describe("cpu", torch.float64).startswith("portable")
 
@@ -124,15 +113,6 @@ def test_no_ordinary_call_falls_back_from_the_cpu_extension(torch_path, monkeypa
         assert all(step(layer.train(training), x, x)["dx"].isfinite().all() for training in (True, False))
 
 
-@pytest.mark.parametrize(
-    ("kind", "shape", "most"),
-    [(whiten.IterNorm, (40, 100), 15), (whiten.IterNorm, (4, 64, 3, 3), 4), (whiten.SWBN, (4, 64, 3, 3), 4)],
-)
-@cuda_on_cpu.needs_source
-def test_forward_launch_counts(kind, shape, most):
-    assert 0 < len(planned(kind(shape[1], activation="relu"), features(shape)).forward) <= most
-
-
 def test_check_passes_and_names_the_path(capsys):
     with warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)
@@ -142,11 +122,16 @@ def test_check_passes_and_names_the_path(capsys):
     assert "MISMATCH" not in output
 
 
+def inaccurate(*arguments, original=torch.Tensor.baddbmm_, **keywords):
+    return original(*arguments, **keywords).mul_(1.01)
+
+
 @pytest.mark.parametrize(
-    ("fault", "word"), [(lambda self, dW, saved: -0.5 * dW, "MISMATCH"), (None, "FAILED: TypeError")]
+    ("product", "report"), [(inaccurate, "MISMATCH.*output.*input gradient"), (None, "FAILED.*TypeError")]
 )
-def test_check_fails_when_a_path_is_wrong(capsys, monkeypatch, fault, word):
+def test_check_fails_when_a_path_is_wrong(capsys, monkeypatch, product, report):
+    """The reference takes no product in place."""
     monkeypatch.setenv("WHITEN_BACKEND", "portable")
-    monkeypatch.setattr(NewtonSchulz, "differentiate", fault)
+    monkeypatch.setattr(torch.Tensor, "baddbmm_", product)
     assert _cli.main(["check"]) == 1
-    assert word in capsys.readouterr().out
+    assert re.search(report, capsys.readouterr().out)

@@ -9,11 +9,10 @@ import pytest
 import torch
 from cases import assert_rounds_well, assert_same, assert_within, errors, features, noise, randomised, step
 from gpu_cases import CASES, STREAMED
-from kernels_on_cpu import fresh_plans
+from kernels_on_cpu import fresh_verdicts
 from other_solvers import Elsewhere, Scheduled, in_float64
 
 import whiten
-from whiten import _backends
 
 pytestmark = [
     pytest.mark.gpu,
@@ -32,14 +31,10 @@ def overlap_and_replay(monkeypatch):
 @pytest.fixture
 def unchecked(monkeypatch, tmp_path):
     """As on a new machine, where no kernel has a verdict yet. Yields the folder that they go to."""
-    from whiten._backends.cuda import trust
-
     monkeypatch.setenv("WHITEN_BACKEND", "auto")
     monkeypatch.setenv("WHITEN_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(trust, "verdicts", {})
-    monkeypatch.setattr(_backends, "_warned", set())
-    with fresh_plans(), warnings.catch_warnings():
-        warnings.filterwarnings("error", "whiten is using its slower")
+    with fresh_verdicts(), warnings.catch_warnings():
+        warnings.filterwarnings("error", "whiten.*portable path")
         yield tmp_path
 
 

@@ -1,46 +1,22 @@
 """No fast path runs the reference's code, so comparing the two is a test."""
 
-import contextlib
 import inspect
-from unittest import mock
 
 import pytest
 from cases import assert_same, features, noise, randomised, step, uninterpreted
 from other_solvers import in_float64
+from seams import ReferenceRan, without_the_reference
 
 import whiten
-from whiten._core import reference
 from whiten._layers.base import Whitening
-from whiten._solvers.base import Solver
-from whiten._statistics import ranks
 
 PUBLIC = [getattr(whiten, name) for name in whiten.__all__]
 LAYERS = [kind for kind in PUBLIC if inspect.isclass(kind) and issubclass(kind, Whitening)]
 
 
-class ReferenceRan(Exception):
-    pass
-
-
-def descendants(kind):
-    return [kind, *(each for child in kind.__subclasses__() for each in descendants(child))]
-
-
 def samples_for(kind, shape):
     """The rows of `shape`, which InstanceWhitening takes as the positions of one sample."""
     return features(shape).T[None] if kind is whiten.InstanceWhitening else features(shape)
-
-
-@contextlib.contextmanager
-def without_the_reference():
-    """Its module, and each solver's `define` with the methods that are named as parts of it."""
-    own = inspect.getmembers(reference, lambda value: inspect.getmodule(value) is reference)
-    parts = [(reference, name) for name, _ in own] + [(ranks, "centre")]
-    parts += [(solver, name) for solver in descendants(Solver) for name in vars(solver) if "define" in name]
-    with contextlib.ExitStack() as stack:
-        for owner, name in parts:
-            stack.enter_context(mock.patch.object(owner, name, side_effect=ReferenceRan))
-        yield
 
 
 @pytest.mark.slow_if_interpreted

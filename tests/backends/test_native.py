@@ -13,14 +13,16 @@ import native_scenarios
 import oracle
 import pytest
 import torch
-from cases import assert_same, assert_within, errors, features, noise, randomised, step
+from cases import assert_same, assert_within, errors, features, noise, operands_of, randomised, step
 from cuda_on_cpu import build, needs_source
 from native_scenarios import threads
 from other_solvers import Elsewhere
+from paths import entered
+from seams import portable_stages
+from torch.utils.flop_counter import FlopCounterMode
 
 import whiten
-from whiten._backends import blas, cpu
-from whiten._core.plan import Plan
+from whiten._backends import cpu
 from whiten._core.stages import Stage
 
 
@@ -80,9 +82,9 @@ PASSES = {Stage.MOMENTS, Stage.APPLY, Stage.GRAD_MOMENTS, Stage.GRAD_APPLY}
 )
 def test_which_stages_are_left_to_blas(extension, layer, shape, left_to_blas, dtype):
     x = features(shape).to(dtype)
-    with mock.patch.object(blas, "prepare", wraps=blas.prepare) as prepare:
+    with portable_stages() as stages:
         step(layer(shape[1]), x, noise(x))
-    assert {stage for call in prepare.call_args_list for stage in call.args[1]} == left_to_blas
+    assert stages == left_to_blas
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="counts threads in /proc")
@@ -129,17 +131,18 @@ def test_the_backward_gates_exactly_where_the_forward_gave_zero(extension, shape
     assert torch.equal(results["dbias"], (results["y"] > 0).transpose(0, 1).flatten(1).sum(1).float())
 
 
-@pytest.mark.parametrize("order", [(cpu, blas), (blas, cpu)], ids=["native forward", "native backward"])
+@pytest.mark.parametrize(("forward", "backward"), [("native", "portable"), ("portable", "native")])
 @pytest.mark.parametrize("shape", [(90, 24), (20, 80)], ids=str)
-def test_either_back_end_reads_the_others_state(extension, shape, order):
-    """A compiled backward finds its plan anew. Only the kernels save a polynomial's matrices."""
+def test_either_back_end_reads_the_others_state(shape, forward, backward):
+    """The backward of a traced call finds its plan anew. Only the kernels save a polynomial's matrices."""
     layer, x = randomised(whiten.IterNorm(shape[1])), features(shape).requires_grad_()
     expected = oracle.of(layer).step(x, noise(x))["dx"]
-    with mock.patch.object(whiten._backends, "for_device", lambda _: order[:1]):
+    with entered(forward), FlopCounterMode(display=False):
         y = layer(x)
-    plan, *rest = y.grad_fn.rest
-    y.grad_fn.rest = Plan(plan.problem, order[1:]), *rest
-    assert oracle.error(*torch.autograd.grad(y, x, noise(x)), expected) < 1e-5
+    with entered(backward), operands_of("aten::bmm") as products:
+        (dx,) = torch.autograd.grad(y, x, noise(x))
+    assert bool(products) == (backward == "portable")
+    assert oracle.error(dx, expected) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -155,9 +158,9 @@ def test_a_flatter_spectrum_takes_fewer_products(extension, T, share, products):
 def test_exact_zca_leaves_float32_only_where_it_must(extension, spread, scale, in_float64):
     x = noise(torch.empty(4, 12, 64), seed=5)
     layer, x = randomised(whiten.ZCANorm(12, eps=1e-9, momentum=1.0)), (x * spread + x[:, :1]) * scale
-    with mock.patch.object(blas.apply, "Blocks", wraps=blas.apply.Blocks) as portable_pass:
+    with operands_of("aten::baddbmm_") as products:
         assert_within(errors(layer, x), 2e-6)
-    assert portable_pass.called == in_float64
+    assert any(x.shape[2] in shape for shape in products) == in_float64
 
 
 @pytest.mark.parametrize(("kind", "shape"), [(whiten.IterNorm, (2**18, 4)), (whiten.SWBN, (2**8, 4, 2**10))])
@@ -171,15 +174,14 @@ def test_errors_do_not_grow_with_the_batch(torch_path, kind, shape):
 
 
 @pytest.mark.parametrize(("switch", "rows", "advised"), [(None, 2**19, 1), (None, 2**10, 0), ("0", 2**19, 0)])
-def test_only_a_large_output_asks_for_huge_pages(extension, monkeypatch, switch, rows, advised):
+def test_only_a_large_output_asks_for_huge_pages(monkeypatch, switch, rows, advised):
     monkeypatch.delenv("THP_MEM_ALLOC_ENABLE", raising=False)
-    module = cpu.choice().extension
-    with (
-        mock.patch.dict(os.environ, {"THP_MEM_ALLOC_ENABLE": switch} if switch else {}),
-        mock.patch.object(module, "advise_huge_pages", wraps=module.advise_huge_pages) as advise,
-    ):
+    if switch:
+        monkeypatch.setenv("THP_MEM_ALLOC_ENABLE", switch)
+    module, best = native_build.installed_or_compiled()
+    with native_build.cpu_extension(cpu.Choice(spy := mock.Mock(wraps=module), best)):
         y = whiten.IterNorm(16).eval()(torch.zeros(rows, 16))
-    assert advise.call_args_list == [mock.call(y.data_ptr(), y.nbytes)] * advised
+    assert spy.advise_huge_pages.call_args_list == [mock.call(y.data_ptr(), y.nbytes)] * advised
 
 
 @pytest.mark.parametrize(
@@ -192,8 +194,7 @@ def test_only_a_large_output_asks_for_huge_pages(extension, monkeypatch, switch,
 def test_the_extension_refuses_what_it_has_no_kernel_for(instruction_set, size, message):
     module, best = native_build.installed_or_compiled()
     with (
-        native_build.cpu_extension(cpu.Choice(module, instruction_set or best)),
-        mock.patch.object(cpu, "WIDEST_GROUP", size),
+        native_build.cpu_extension(cpu.Choice(module, instruction_set or best), widest_group=size),
         pytest.raises(ValueError, match=message),
     ):
         whiten.IterNorm(size).eval()(torch.zeros(200, size))

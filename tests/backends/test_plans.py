@@ -7,14 +7,12 @@ from functools import partial
 import oracle
 import pytest
 import torch
-from cases import assert_within, errors, features, randomised, statistics
+from cases import assert_within, errors, features, randomised, statistics, transposed, with_gaps
+from seams import stand_in_backend
 from torch.nn.utils import parametrize
 
 import whiten
-from whiten import _backends
-from whiten._backends import blas
-from whiten._core import plan
-from whiten._core.stages import KernelFailure, Refusal
+from whiten._core.stages import Refusal
 
 each_layer = pytest.mark.parametrize("kind", [whiten.IterNorm, whiten.SWBN])
 
@@ -74,8 +72,8 @@ def test_the_next_call_sees_a_change_to_the_layer(fused_path, kind, change):
 
 
 INPUTS = {
-    "transposed": lambda x: x.mT.contiguous().mT,
-    "with gaps": lambda x: x.repeat(1, 1, 2)[:, :, ::2],
+    "transposed": transposed,
+    "with gaps": with_gaps,
     "bfloat16": torch.Tensor.bfloat16,
     "shorter": lambda x: x[1:],
     "of the same form": lambda x: torch.cat([x, x.square(), -x], 2),
@@ -132,34 +130,15 @@ def test_two_batch_sizes_may_wait_for_their_backward_together(fused_path):
         assert oracle.error(torch.autograd.grad(y, x, x)[0], expected) < 1e-5
 
 
-class StandIn:
-    """A back end with the portable one's stages, which counts what it is asked and fails on request."""
-
-    def __init__(self):
-        self.refusals, self.fails, self.prepared, self.runs = [], False, 0, 0
-
-    def declines(self, problem, stage):
-        return self.refusals.pop() if self.refusals else None
-
-    def prepare(self, problem, stages, needs):
-        self.prepared += 1
-        return partial(self.run, blas.prepare(problem, stages, needs))
-
-    def run(self, step, call):
-        self.runs += 1
-        if self.fails:
-            raise KernelFailure(Refusal("it was asked to fail"))
-        step(call)
-
-
 @pytest.fixture
-def backend(monkeypatch):
-    backend = StandIn()
+def backend(request, monkeypatch):
     monkeypatch.delenv("WHITEN_BACKEND", raising=False)
-    monkeypatch.setattr(_backends, "for_device", lambda device: (backend, blas))
-    monkeypatch.setattr(plan, "plans", type(plan.plans)())
-    monkeypatch.setattr(plan, "failures", {})
-    return backend
+    with stand_in_backend(**getattr(request, "param", {})) as backend:
+        yield backend
+
+
+def with_room_for(plans):
+    return pytest.mark.parametrize("backend", [{"most_plans": plans}], indirect=True)
 
 
 @pytest.mark.parametrize("sizes", [100, pytest.param(2000, marks=pytest.mark.slow)])
@@ -179,8 +158,8 @@ def test_the_sample_side_makes_a_plan_for_each_tile_of_samples(backend):
     assert backend.prepared <= 4
 
 
-def test_the_least_recently_used_plan_makes_room(backend, monkeypatch):
-    monkeypatch.setattr(plan, "MOST_PLANS", 2)
+@with_room_for(2)
+def test_the_least_recently_used_plan_makes_room(backend):
     prepared = []
     for channels in (2, 3, 2, 4, 2, 3):
         whiten.IterNorm(channels)(torch.randn(9, channels))
@@ -188,9 +167,9 @@ def test_the_least_recently_used_plan_makes_room(backend, monkeypatch):
     assert prepared == [1, 2, 2, 3, 3, 4]
 
 
+@with_room_for(1)
 @pytest.mark.parametrize("fails_in", ["forward", "backward"])
-def test_a_kernel_that_failed_is_not_tried_again_once_its_plan_has_gone(backend, monkeypatch, fails_in):
-    monkeypatch.setattr(plan, "MOST_PLANS", 1)
+def test_a_kernel_that_failed_is_not_tried_again_once_its_plan_has_gone(backend, fails_in):
     layer, x = randomised(whiten.IterNorm(4, activation="silu")), features((9, 4))
     exact, backend.fails = oracle.of(layer), fails_in == "forward"
     hook = layer.register_forward_hook(lambda *_: setattr(backend, "fails", True))

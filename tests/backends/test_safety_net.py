@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import math
 import random
 import subprocess
 import warnings
@@ -14,21 +13,28 @@ import oracle
 import pytest
 import torch
 from cases import assert_same, assert_within, errors, features, noise, randomised, step
+from cuda_on_cpu.layers import backward_without
 from kernels_on_cpu import kernels_on_cpu, uninitialised_memory_is_nan
+from native_build import cpu_extension
 from paths import HAS_GPU
 from planning import call_on
+from seams import (
+    portable_kernels,
+    pretended_ranks,
+    stubbed_probe,
+    without_the_large_checks,
+    without_the_step_limit,
+)
 
 import whiten
-from whiten import _backends, _cli
-from whiten._backends import blas, cuda
+from whiten import _cli
+from whiten._backends import cuda
 from whiten._backends.cuda import gpu
-from whiten._core import plan
 from whiten._core.problem import Source
 from whiten._core.stages import Stage, forward_stages
 from whiten._solvers import newton_schulz, swbn
-from whiten._statistics import ranks
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
 pytestmark = [
     cuda_on_cpu.needs_source,
     pytest.mark.skipif(HAS_GPU, reason="plants faults in the interpreter"),
@@ -36,7 +42,6 @@ pytestmark = [
 
 ITER_NORM, SWBN = partial(whiten.IterNorm, T=2), partial(whiten.SWBN, alpha=0.01)
 SHAPE, TRIALS = (20, 8), 3  # a probe's
-MISMATCH = "whiten._backends.cuda.probe.Probe.mismatch"  # for tests of when it runs, not of what it finds
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +56,6 @@ def new_process(multiprocessors=1, **options):
     """Yields the kernels launched, and the warnings."""
     with (
         kernels_on_cpu(multiprocessors=multiprocessors, **options) as launches,
-        mock.patch.object(_backends, "_warned", set()),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always")
@@ -151,14 +155,6 @@ def test_the_buffers_change_once_whichever_launch_fails(kind, shape, kernel):
     assert launches.count(launches[0]) == 1  # the second call did not try again
 
 
-def test_a_kernel_that_failed_is_not_tried_again_once_its_plan_is_gone():
-    with new_process() as (launches, _), planted("apply", raising(KeyError())):
-        assert_trains(ITER_NORM, steps=1)
-        plan.plans.clear()
-        assert_trains(ITER_NORM, (30, 8), steps=1)
-    assert launches.count("partial_moments") == 1
-
-
 @pytest.mark.parametrize(
     ("kind", "shape", "position"),
     [
@@ -196,30 +192,9 @@ def afterwards(name, argument, change):
     return planted(name, fault)
 
 
-def without_the_step_limit():
-    from whiten._backends.cuda import solve_swbn
-
-    return mock.patch.object(solve_swbn, "LONGEST_STEP", triton.language.constexpr(math.inf))
-
-
-def backward_without(stage, only_if=lambda dx, stages: True):
-    plan_type = cuda_on_cpu.load().Plan
-
-    def run(plan, *arguments, original=plan_type.run):
-        *addresses, stream, stages = arguments
-        original(plan, *addresses, stream, stages & ~stage if only_if(addresses[6], stages) else stages)
-
-    return mock.patch.object(plan_type, "run", run)
-
-
 @contextlib.contextmanager
-def synchronised_and(fault):
-    """With a second rank that has no sample."""
-    with (
-        mock.patch("whiten._layers.base.group_name", return_value="ranks"),
-        mock.patch.multiple(ranks, merge_moments=mock.DEFAULT, sum_in_place=mock.DEFAULT),
-        fault,
-    ):
+def without_dx_after_the_collective():
+    with pretended_ranks(), backward_without(Stage.GRAD_APPLY, lambda dx, run: not run & Stage.GRAD_MOMENTS):
         yield
 
 
@@ -259,13 +234,7 @@ FAULTS = {
         partial(backward_without, Stage.GRAD_AFFINE, lambda dx, stages: not dx),
         "the weight's gradient",
     ),
-    "after the collective": (
-        partial(ITER_NORM, sync=True),
-        lambda: synchronised_and(
-            backward_without(Stage.GRAD_APPLY, lambda dx, stages: not stages & Stage.GRAD_MOMENTS)
-        ),
-        "the input's gradient",
-    ),
+    "collective": (partial(ITER_NORM, sync=True), without_dx_after_the_collective, "the input's gradient"),
 }
 
 
@@ -277,7 +246,7 @@ def test_the_probe_finds_a_planted_fault(kind, fault, result):
 
 
 def test_right_kernels_pass_when_synchronised():
-    with checked_process() as (launches, caught), synchronised_and(contextlib.nullcontext()):
+    with checked_process() as (launches, caught), pretended_ranks():
         assert_trains(partial(RELU, sync=True), steps=1)
     assert launches.count("apply") == TRIALS + 1 and not caught
 
@@ -313,22 +282,7 @@ def test_right_kernels_pass_and_the_check_leaves_no_trace(kind, x):
 
 def complaints_of_the_check(layer, x, product_fault=None, multiprocessors=1):
     """The portable path stands in for the kernels, which are too slow here for a real GPU's probe."""
-    from whiten._backends.cuda import probe
-
-    add_symmetric = newton_schulz.add_symmetric
-
-    def faulty(total, beta, alpha, *pairs):
-        return add_symmetric(total, beta, alpha, *[(product_fault(a, b), b) for a, b in pairs])
-
-    def stand_in(problem, stages, needs):
-        fault = mock.patch.object(newton_schulz, "add_symmetric", faulty if product_fault else add_symmetric)
-        return fault(blas.prepare(problem, stages, needs))
-
-    with (
-        checked_process(multiprocessors) as (launched, caught),
-        mock.patch.object(cuda, "prepare", stand_in),
-        mock.patch.object(probe, "_prepare_kernels", stand_in),
-    ):
+    with checked_process(multiprocessors) as (launched, caught), portable_kernels(product_fault):
         layer(x)
     assert not launched
     return [str(each.message) for each in caught if "portable path" in str(each.message)]
@@ -414,10 +368,10 @@ def test_the_probes_compile_to_the_kernels_of_their_problem_whatever_the_layout(
 
 @pytest.mark.parametrize("shape", [SHAPE, (9, 66)])
 def test_a_probe_without_room_leaves_the_whole_call_portable_until_less_memory_is_in_use(shape):
-    outcomes, in_use = mock.Mock(side_effect=[torch.OutOfMemoryError(), ""]), mock.Mock(return_value=1000)
+    in_use = mock.Mock(return_value=1000)
     with (
         checked_process(bytes_in_use=in_use) as (launches, caught),
-        mock.patch(MISMATCH, outcomes),
+        stubbed_probe(side_effect=[torch.OutOfMemoryError(), ""]) as outcomes,
     ):
         assert_trains(ITER_NORM, shape)
         assert not launches and outcomes.call_count == 1
@@ -430,7 +384,7 @@ def test_a_probe_without_room_leaves_the_whole_call_portable_until_less_memory_i
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_instance_whitening_is_not_probed_again_for_another_batch_size(memory_format):
     layer = whiten.InstanceWhitening(16, T=1)
-    with checked_process() as (launches, _), mock.patch(MISMATCH, return_value="") as mismatch:
+    with checked_process() as (launches, _), stubbed_probe() as mismatch:
         for batch in (2, 3, 5):
             layer(features((batch, 16, 4, 4)).contiguous(memory_format=memory_format))
     assert (mismatch.call_count, launches.count("apply")) == (1, 3)
@@ -439,7 +393,7 @@ def test_instance_whitening_is_not_probed_again_for_another_batch_size(memory_fo
 def test_each_configuration_is_checked_once_for_each_card_and_compiler(cache, monkeypatch):
     def probes(*calls, **answers):
         """How many a new process makes."""
-        with checked_process(**answers), mock.patch(MISMATCH, return_value="") as mismatch:
+        with checked_process(**answers), stubbed_probe() as mismatch:
             for kind, shape in calls or [(ITER_NORM, SHAPE)]:
                 kind(shape[1])(features(shape))
         return mismatch.call_count
@@ -508,7 +462,7 @@ def test_portable_takes_no_kernel_and_no_extension(monkeypatch):
     monkeypatch.setenv("WHITEN_BACKEND", "portable")
     with checked_process() as (launches, caught):
         assert_trains(ITER_NORM)
-    with mock.patch.object(_backends.cpu, "choice", None):
+    with cpu_extension(None):  # which fails whoever asks for it
         assert_trains(ITER_NORM)
     assert not launches and not caught
 
@@ -553,7 +507,7 @@ def test_whiten_check_does_not_let_the_portable_path_pass_for_a_kernel(capsys):
         planted("partial_moments", raising(KeyError("unheard of"))),
         planted("centre", raising(KeyError())),
         planted("fixed_matrix", raising(KeyError())),
-        mock.patch.object(_cli, "_GPU_CASES", ()),
+        without_the_large_checks(),
     ):
         assert _cli.main(["check"]) == 1
     assert "FAILED: RuntimeError" in capsys.readouterr().out

@@ -7,8 +7,7 @@ import oracle
 import pytest
 import torch
 from cases import assert_within, errors, features, randomised
-from kernels_on_cpu import kernels_on_cpu
-from paths import HAS_GPU
+from paths import HAS_GPU, entered
 from planning import planned
 
 import whiten
@@ -32,11 +31,13 @@ def test_the_running_statistics_and_the_activation_cost_no_launch(kind, shape, c
     assert len(planned(kind(shape[1], activation=activation), features(shape)).forward) == count
 
 
-@pytest.mark.parametrize("multiprocessors", [3, pytest.param(9, marks=pytest.mark.slow)])
-def test_many_partial_moments_add_up(monkeypatch, multiprocessors):
-    monkeypatch.setenv("WHITEN_BACKEND", "kernels")
-    with kernels_on_cpu(multiprocessors=multiprocessors):
-        assert_within(errors(whiten.IterNorm(5, T=1), features((128 * multiprocessors + 7, 5))), 1e-5)
+@pytest.mark.parametrize(
+    ("multiprocessors", "samples"),
+    [(3, 391), pytest.param(9, 1159, marks=pytest.mark.slow), pytest.param(40, 2500, marks=pytest.mark.slow)],
+)
+def test_many_partial_sums_add_up(multiprocessors, samples):
+    with entered("kernels", multiprocessors=multiprocessors):
+        assert_within(errors(randomised(whiten.IterNorm(7, T=2)), features((samples, 7))), 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -48,13 +49,12 @@ def test_many_partial_moments_add_up(monkeypatch, multiprocessors):
         (partial(whiten.SWBN, alpha=0.01), (20, 65), 1),
     ],
 )
-def test_each_group_takes_the_share_that_its_own_count_gives(monkeypatch, kind, shape, groups):
-    monkeypatch.setenv("WHITEN_BACKEND", "kernels")
+def test_each_group_takes_the_share_that_its_own_count_gives(kind, shape, groups):
     layer = randomised(kind(shape[1], num_groups=groups, eps=0.1))
     exact = oracle.of(layer)
     exact.batches += [2, 0, 50][:groups]
     layer.num_batches_tracked += torch.tensor([2, 0, 50][:groups])
-    with kernels_on_cpu():
+    with entered("kernels"):
         assert_within(errors(layer, features(shape), exact=exact), 1e-5)
     if hasattr(layer, "T"):
         assert torch.equal(layer.running_cov, layer.running_cov.mT)

@@ -22,15 +22,17 @@ SHADES = {"bright": RAMP, "dim": RAMP // 4}  # which a scale for each image woul
 def write(root, convert, suffix=".tif"):
     for split in ("train", "test"):
         for name, values in SHADES.items():
-            (root / split / name).mkdir(parents=True)
+            (root / split / name).mkdir(parents=True, exist_ok=True)
             for index in range(2):
                 Image.fromarray(convert(values)).save(root / split / name / f"{index}{suffix}")
     return root
 
 
-def read(root, pixel_range=None):
+def read(root, pixel_range=None, after_measuring=lambda: None):
     options = Options(str(root), root / "out", progress=False, pixel_range=pixel_range)
-    return load_data(catalogue.find_images(options, None, None), options, torch.device("cpu")).train.pixels
+    found = catalogue.find_images(options, None, None)
+    after_measuring()
+    return load_data(found, options, torch.device("cpu")).train.pixels
 
 
 def assert_shades(pixels):
@@ -75,14 +77,19 @@ def test_an_unclear_range_is_asked_for(tmp_path, dtype, black, white, message):
     assert_shades(read(tmp_path, (black, white)))
 
 
-@pytest.mark.parametrize("measured", [1000, 0], ids=["among the measured", "beyond them"])
-def test_a_hot_pixel_does_not_darken_the_rest(tmp_path, monkeypatch, measured):
-    monkeypatch.setattr(catalogue, "_MEASURED_IMAGES", measured)
+def test_a_hot_pixel_does_not_darken_the_rest(tmp_path):
     write(tmp_path, lambda values: (4 * values).astype("uint16"))
     Image.fromarray(np.where(RAMP == 0, 65535, RAMP).astype("uint16")).save(tmp_path / "test/dim/hot.tif")
-    with pytest.raises(UserError, match=r"hot\.tif reaches 65535" if measured else "the 8 images"):
+    with pytest.raises(UserError, match=r"hot\.tif.*65535"):
         read(tmp_path)
     assert_shades(read(tmp_path, (0, 1024)))
+
+
+def test_deep_images_that_were_not_measured_are_not_read_as_black(tmp_path):
+    """Only a sample of a large folder is measured."""
+    write(tmp_path, lambda values: values.astype("uint8"))
+    with pytest.raises(UserError, match="8 images"):
+        read(tmp_path, after_measuring=lambda: write(tmp_path, lambda values: (4 * values).astype("uint16")))
 
 
 def test_nan_pixels_are_named(tmp_path):

@@ -24,9 +24,9 @@ def clusters(count, seed):
     return F.one_hot(labels, 12) + torch.randn(count, 12, generator=generator), labels
 
 
-def test_knn_ranks_classes_as_lightly_does(monkeypatch):
-    (train, labels), (test, _) = clusters(500, 0), clusters(60, 1)
-    monkeypatch.setattr(probes, "_SIMILARITIES_AT_ONCE", 500 * 25)
+@pytest.mark.parametrize(("known", "queries"), [(500, 60), (2**17, 260)], ids=["at once", "in two parts"])
+def test_knn_ranks_classes_as_lightly_does(known, queries):
+    (train, labels), (test, _) = clusters(known, 0), clusters(queries, 1)
     expected = knn_predict(F.normalize(test), F.normalize(train).T, labels, 7, knn_k=200, knn_t=0.1)
     assert torch.equal(probes.knn_scores(train, labels, test, 7).argsort(descending=True), expected)
 

@@ -8,13 +8,13 @@ import oracle
 import pytest
 import torch
 from cases import features
+from seams import capturing
 from timm.utils import ModelEmaV3
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import whiten
-from whiten._statistics import activity
 
 DATA = features((600, 16), rank=6)
 FRESH = DATA[500:]
@@ -256,18 +256,14 @@ def test_a_compiled_evaluation_follows_later_training(backend):
 def test_a_captured_evaluation_solves_without_asking_the_device(kind):
     model = eager(used(kind))
     right = expected(model)
-    with (
-        mock.patch.object(activity, "is_capturing", return_value=True),
-        mock.patch("torch.equal", None),
-        mock.patch("torch.linalg.eigh", None),
-    ):
+    with capturing(), mock.patch("torch.equal", None), mock.patch("torch.linalg.eigh", None):
         model(FRESH[:0])
     assert oracle.error(attribute(model), right) < 2e-3
 
 
 def test_a_model_that_is_captured_straight_after_freezing_is_current():
     model = whiten.freeze(train(used()))
-    with mock.patch.object(activity, "is_capturing", return_value=True):
+    with capturing():
         assert_current(model, lambda _: model(FRESH))
 
 
@@ -321,5 +317,5 @@ def test_a_checkpoint_with_only_a_matrix_evaluates_as_it_did_and_trains_on(kind,
 
 def test_a_converted_layer_refuses_to_be_captured_before_its_first_batch():
     layer = whiten.convert(train(nn.BatchNorm1d(16)), whiten.IterNorm)
-    with mock.patch.object(activity, "is_capturing", return_value=True), pytest.raises(RuntimeError):
+    with capturing(), pytest.raises(RuntimeError):
         layer(FRESH)

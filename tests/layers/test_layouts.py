@@ -1,7 +1,6 @@
 """Shapes, strides, group sizes and alignment: every activation is read where it lies."""
 
 import math
-from unittest import mock
 
 import numpy as np
 import oracle
@@ -10,25 +9,25 @@ import torch
 from cases import (
     assert_rounds_well,
     assert_same,
+    assert_well_rounded,
     assert_within,
     dear,
     errors,
     features,
     noise,
+    off_boundary,
+    operands_of,
     randomised,
     saved_beside,
     step,
     uninterpreted,
+    with_gaps,
 )
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from kernels_on_cpu import fresh_plans
 from other_solvers import in_float64
 
 import whiten
-from whiten._backends.blas import blocks
-from whiten._backends.cuda import gpu
-from whiten._core.layout import Layout
 
 each_layer = pytest.mark.parametrize("kind", [whiten.IterNorm, whiten.SWBN])
 
@@ -69,8 +68,25 @@ def check_any_activation(path, data, sizes):
 @settings(max_examples=40, suppress_health_check=list(HealthCheck))
 @given(data=st.data())
 def test_any_shape_strides_and_groups(torch_path, data):
-    with mock.patch.object(blocks, "_CPU_BLOCK", data.draw(st.sampled_from([40, 1 << 18]))):
-        check_any_activation(torch_path, data, [1, 2, 5, 16, 33, 70])
+    check_any_activation(torch_path, data, [1, 2, 5, 16, 33, 70])
+
+
+@pytest.mark.parametrize("torch_path", ["portable"], indirect=True)
+@pytest.mark.parametrize(
+    ("kind", "groups", "shape", "order"),
+    [
+        pytest.param(whiten.IterNorm, 3, (6000, 96), torch.clone, id="rows"),
+        pytest.param(whiten.SWBN, 1, (4100, 130), with_gaps, id="rows of a wide group"),
+        pytest.param(whiten.IterNorm, 24, (1900, 96, 3), torch.clone, id="short planes"),
+        pytest.param(whiten.SWBN, 24, (120, 96, 49), torch.clone, id="several images"),
+        pytest.param(whiten.IterNorm, 3, (120, 96, 49), with_gaps, id="several images, copied"),
+        pytest.param(whiten.IterNorm, 3, (2, 96, 5500), torch.clone, id="parts of an image"),
+    ],
+)
+def test_an_activation_of_several_blocks(torch_path, kind, groups, shape, order):
+    """The portable path takes 2¹⁹ elements at a time. Here the last block is cut short."""
+    layer, x = randomised(kind(shape[1], groups, eps=0.01)), features(shape)
+    assert_within(errors(layer, order(x), order(noise(x) + x)), 1e-5)
 
 
 @pytest.mark.slow_if_interpreted
@@ -124,23 +140,14 @@ LAYOUTS = {
 def test_layouts_go_in_and_out_without_a_copy(fused_path, layout, dtype):
     x, axis = LAYOUTS[layout](features((3, 64, 8, 8)).to(fused_path.device, dtype))
     layer = randomised(fused_path.layer(whiten.IterNorm, 64, channel_axis=axis))
-
-    def fit_in_place(self, tensor, original=Layout.fit):
-        fitted = original(self, tensor)
-        assert fitted[0] is tensor
-        return fitted
-
-    with mock.patch.object(Layout, "fit", fit_in_place):
-        assert_rounds_well(layer, x)
-        results = step(layer.eval(), x, noise(x))
+    dy = noise(x)
+    expected = oracle.of(layer).step(x, dy)
+    with operands_of("aten::copy_") as copies:
+        in_training, results = step(layer, x, dy), step(layer.eval(), x, dy)
+    assert x.shape not in copies
+    assert_well_rounded(in_training, expected)
     assert results["y"].stride() == results["dx"].stride() == x.stride()
     assert results["y"].dtype == results["dx"].dtype == dtype
-
-
-@pytest.mark.slow_if_interpreted
-def test_many_partial_sums_reduce_correctly(kernel_path):
-    with mock.patch.object(gpu, "multiprocessors", lambda device: 40), fresh_plans():
-        assert_within(errors(randomised(kernel_path.layer(whiten.IterNorm, 7)), features((2500, 7))), 1e-5)
 
 
 @pytest.mark.parametrize("shape", [(4, 24, 5, 5), (20, 72)], ids=["streaming", "samples"])
@@ -156,7 +163,7 @@ def test_expanded_tensors(path, shape):
 def test_parameters_and_buffers_need_no_alignment(fused_path, kind):
     layer = randomised(fused_path.layer(kind, 32))
     for tensor in (*layer.parameters(), *layer.buffers()):
-        tensor.data = torch.cat([tensor.new_zeros(1), tensor.detach().flatten()])[1:].view(tensor.shape)
+        tensor.data = off_boundary(tensor.detach())
     assert_within(errors(layer, features((40, 32))), 1e-5)
 
 

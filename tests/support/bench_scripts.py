@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -20,6 +21,19 @@ def load(name):
 def figures(record, topic):
     """The figures of each row of a topic, by its labels."""
     return {row.key[1:]: row.figures for row in record.rows if row.topic == topic}
+
+
+def without_cuda_graphs():
+    """For a pretended GPU: a replay does nothing."""
+    return mock.patch("harness.timing.GraphReplay", lambda work: lambda: None)
+
+
+def plan_suite(monkeypatch, phases, build, source):
+    """The GPU suite has these stages, or without `phases` its own, on a source with this digest."""
+    monkeypatch.setattr("harness.suite.source_digest", lambda: source)
+    monkeypatch.setattr("harness.suite.Suite.build", lambda self: build)
+    if phases:
+        monkeypatch.setattr("harness.suite.Suite.phases", lambda self: phases)
 
 
 with pytest.MonkeyPatch.context() as patch:

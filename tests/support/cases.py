@@ -1,5 +1,6 @@
 """Inputs, and the comparison of one call with the oracle."""
 
+import contextlib
 import itertools
 
 import oracle
@@ -30,6 +31,23 @@ def features(shape, rank=None, axis=1, seed=0):
 def noise(like, seed=1):
     values = torch.randn(like.shape, generator=torch.Generator().manual_seed(seed))
     return torch.empty_like(like).copy_(values)
+
+
+def transposed(values):
+    return values.mT.contiguous().mT
+
+
+def channels_last(values):
+    return values.contiguous(memory_format=torch.channels_last)
+
+
+def with_gaps(values):
+    return torch.stack([values, torch.full_like(values, torch.nan)], -1)[..., 0]
+
+
+def off_boundary(values):
+    """The same values, one element past a 16-byte boundary."""
+    return torch.cat([values.new_zeros(1), values.flatten()])[1:].view(values.shape)
 
 
 def randomised(layer):
@@ -66,11 +84,25 @@ def saved_beside(layer, x):
     return sum(tensor.untyped_storage().nbytes() for tensor in saved if tensor.data_ptr() != x.data_ptr())
 
 
+@contextlib.contextmanager
+def operands_of(operator):
+    """Yields a list, which on leaving holds the shape of the first operand in each call of this operator."""
+    shapes = []
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        yield shapes
+    events = profile.kineto_results.events()  # `function_events` takes long to build its tree
+    shapes += [tuple(event.shapes()[0]) for event in events if event.name() == operator]
+
+
 def errors(layer, x, dy=None, exact=None):
     """The relative error of each result of one call. Pass `exact` to follow a layer through several."""
     dy = noise(x) if dy is None else dy
     expected = (exact or oracle.of(layer)).step(x, dy, layer.training or layer.running_mean is None)
-    return {name: oracle.error(value, expected[name]) for name, value in step(layer, x, dy).items()}
+    return errors_in(step(layer, x, dy), expected)
+
+
+def errors_in(found, expected):
+    return {name: oracle.error(value, expected[name]) for name, value in found.items()}
 
 
 def assert_follows_the_oracle(layer, x, tolerance=1e-5):
@@ -81,10 +113,14 @@ def assert_follows_the_oracle(layer, x, tolerance=1e-5):
 
 
 def assert_rounds_well(layer, x, dy=None):
-    """Half precision may cost twice the rounding of the exact result, and nothing in the float32 results."""
     dy = noise(x) if dy is None else dy
     expected = oracle.of(layer).step(x, dy, layer.training)
-    for name, value in step(layer, x, dy).items():
+    assert_well_rounded(step(layer, x, dy), expected)
+
+
+def assert_well_rounded(found, expected):
+    """Half precision may cost twice the rounding of the exact result, and nothing in the float32 results."""
+    for name, value in found.items():
         rounding = oracle.error(torch.tensor(expected[name]).to(value.dtype), expected[name])
         allowed = 1e-5 if value.dtype.itemsize >= 4 else 2 * rounding
         assert oracle.error(value, expected[name]) <= allowed, name
@@ -96,4 +132,4 @@ def assert_within(found, tolerance):
 
 def assert_same(actual, expected, tolerance=0.0):
     assert actual.keys() == expected.keys()
-    assert_within({name: oracle.error(actual[name], expected[name]) for name in expected}, tolerance)
+    assert_within(errors_in(actual, expected), tolerance)

@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+import sys
 from unittest import mock
 
+import pytest
 import torch
 
+from whiten import _backends
 from whiten._backends.cuda import gpu
 from whiten._core import plan
 
@@ -17,8 +20,19 @@ with torch.device("meta"):  # PyTorch lists the factory functions at the first u
 
 @contextlib.contextmanager
 def fresh_plans():
-    """Plans from before are not used inside, and those from inside are not used after."""
-    with mock.patch.dict(plan.plans, clear=True), mock.patch.dict(plan.failures, clear=True):
+    """Plans, failures and warnings from before do not count inside, nor those from inside after."""
+    with (
+        mock.patch.dict(plan.plans, clear=True),
+        mock.patch.dict(plan.failures, clear=True),
+        mock.patch.object(_backends, "_warned", set()),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def fresh_verdicts():
+    """As in a new process, which knows of the kernels only what is stored."""
+    with mock.patch.multiple("whiten._backends.cuda.trust", verdicts={}, crowded={}), fresh_plans():
         yield
 
 
@@ -43,9 +57,22 @@ def pretended_gpu(extension, checked=False, **answers):
     with (
         mock.patch.multiple(gpu, **functions),
         mock.patch.object(trust, "verify_kernels", trust.verify_kernels if checked else lambda problem: None),
-        mock.patch.multiple(trust, verdicts={}, crowded={}),
-        fresh_plans(),
+        fresh_verdicts(),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def described_gpu(capability, **modules):
+    """A card that is never touched. `modules` are what is installed as `extension` and `triton`, or None."""
+    modules["whiten._C"] = modules.pop("extension")
+    with (
+        pretended_gpu(gpu.extension, obstacle=gpu.obstacle.__wrapped__),
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+        for name, module in modules.items():
+            patch.setitem(sys.modules, name, module)
         yield
 
 

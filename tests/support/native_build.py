@@ -49,7 +49,16 @@ def installed_or_compiled(choice=cpu.choice):
 
 
 @contextlib.contextmanager
-def cpu_extension(choice):
-    """The CPU back end takes these kernels."""
-    with mock.patch.object(cpu, "choice", lambda: choice), fresh_plans():
+def cpu_extension(choice, widest_group=cpu.WIDEST_GROUP):
+    """The CPU back end takes these kernels, for groups of up to this size."""
+    with mock.patch.multiple(cpu, choice=lambda: choice, WIDEST_GROUP=widest_group), fresh_plans():
         yield
+
+
+def choice_with(extension, capability):
+    """What the CPU back end would choose with this module installed, or None, and this capability of ATen."""
+    with (
+        mock.patch.dict(sys.modules, {"whiten._cpu": extension}),
+        mock.patch("torch.backends.cpu.get_cpu_capability", return_value=capability),
+    ):
+        return cpu.choice.__wrapped__()

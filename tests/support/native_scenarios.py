@@ -6,7 +6,18 @@ import itertools
 import native_build
 import oracle
 import torch
-from cases import assert_rounds_well, assert_same, assert_within, errors, features, noise, randomised, step
+from cases import (
+    assert_rounds_well,
+    assert_same,
+    assert_within,
+    errors,
+    features,
+    noise,
+    randomised,
+    step,
+    transposed,
+    with_gaps,
+)
 from other_solvers import Elsewhere, Scheduled, in_float64
 
 import whiten
@@ -23,14 +34,6 @@ def threads(count):
         yield
     finally:
         torch.set_num_threads(before)
-
-
-def with_gaps(values):
-    return torch.stack([values, torch.full_like(values, torch.nan)], -1)[..., 0]
-
-
-def transposed(values):
-    return values.mT.contiguous().mT
 
 
 def holds_in_both_modes(layer, x, dy, rows=None):

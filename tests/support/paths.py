@@ -22,8 +22,8 @@ class Path(NamedTuple):
 
 
 @contextlib.contextmanager
-def entered(name, poison=True):
-    """On the kernels, a fallback is an error."""
+def entered(name, poison=True, **answers):
+    """On the kernels, a fallback is an error. The answers are those of `pretended_gpu`."""
     from kernels_on_cpu import kernels_on_cpu, uninitialised_memory_is_nan
     from native_build import cpu_extension, installed_or_compiled
 
@@ -33,7 +33,7 @@ def entered(name, poison=True):
         if name == "kernels":
             if HAS_GPU:
                 pytest.skip("the kernels run on the GPU instead")
-            stack.enter_context(kernels_on_cpu())
+            stack.enter_context(kernels_on_cpu(**answers))
         if name == "native":
             stack.enter_context(cpu_extension(installed_or_compiled()))
         if poison:

@@ -19,14 +19,14 @@ import cuda_on_cpu
 import oracle
 import torch
 import triton
+from cases import off_boundary
 from kernels_on_cpu import fresh_plans, pretended_gpu
 from planning import H100_MULTIPROCESSORS, device_number, on_device
+from seams import pretended_ranks
 from triton.backends.nvidia.driver import CudaDriver
 from triton.compiler import CompiledKernel
 
-from whiten import SWBN, IterNorm, _backends
-from whiten._layers import base
-from whiten._statistics import ranks
+from whiten import SWBN, IterNorm
 
 Observer = ctypes.CFUNCTYPE(
     ctypes.c_int,
@@ -128,10 +128,9 @@ class Machine:
             (torch, "empty_like", reusing(torch.empty_like)),
             (torch.Tensor, "new_empty_strided", reusing(torch.Tensor.new_empty_strided)),
             (torch.cuda, "device", self._guard),
-            (base, "group_name", lambda sync, group: "ranks" if sync else ""),
-            (ranks, "merge_moments", lambda *moments: self._launches.append({"name": "collective"})),
         ):
             stack.enter_context(mock.patch.object(owner, name, value))
+        stack.enter_context(pretended_ranks(lambda *moments: self._launches.append({"name": "collective"})))
         h100 = {"multiprocessors": H100_MULTIPROCESSORS, "can_overlap": True}
         stack.enter_context(
             pretended_gpu(extension, index=device_number, current_stream=self.streams.get, **h100)
@@ -160,10 +159,6 @@ class Machine:
             "given": {**given, "y": y.data_ptr(), "stream": call.streams[call.device]},
             "device_after": self.current_device,
         }
-
-
-def off_boundary(tensor):
-    return torch.zeros(tensor.numel() + 1, dtype=tensor.dtype)[1:].view(tensor.shape)
 
 
 def calls(rate, streams):
@@ -206,7 +201,6 @@ def after_a_failure(machine, call, position):
     with (
         fresh_plans(),
         mock.patch.dict(os.environ, WHITEN_BACKEND="auto"),
-        mock.patch.object(_backends, "_warned", set()),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always")

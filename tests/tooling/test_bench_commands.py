@@ -2,15 +2,16 @@
 
 import ast
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
 from bench_scripts import ROOT, figures, load
 from harness import internals, records, targets
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from whiten._backends import cpu
-from whiten._core.stages import Refusal
+import whiten
 
 accuracy, layers, overhead = map(load, ["accuracy", "layers", "overhead"])
 
@@ -41,13 +42,11 @@ def test_overhead_records_three_steps_and_two_layers():
 
 
 def test_the_overhead_is_the_extra_time_over_the_plain_step(monkeypatch):
-    seconds = {overhead.NONE: 4, overhead.PUBLISHED: 6, overhead.OURS: 5}
-    monkeypatch.setattr(
-        overhead.timing, "interleave", lambda *_, **__: {k: [t] * 6 for k, t in seconds.items()}
-    )
-    _, *rows = overhead.time_steps(
-        targets.SIMCLR, torch.nn.Linear(3, 4), 4, torch.randn(1, 2, 8, 3), 0, print
-    )
+    encoder, spent = torch.nn.Linear(3, 4), []
+    seconds = {torch.nn.Identity: 4, internals.PublishedIterNorm: 6, whiten.IterNorm: 5}
+    monkeypatch.setattr(time, "perf_counter", lambda: sum(spent))
+    with register_module_forward_hook(lambda module, *_: spent.append(seconds.get(type(module), 0))):
+        _, *rows = overhead.time_steps(targets.SIMCLR, encoder, 4, torch.randn(1, 2, 8, 3), 0, print)
     assert [row.figures["Overhead"].value for row in rows] == [0.5, 0.25]
     assert targets.verdicts("cuda", rows)[-1].figures["Verdict"].value == "missed"
 
@@ -120,10 +119,14 @@ def test_wildcards_narrow_the_default_run_and_names_add_to_it():
     )
 
 
-def test_a_broken_or_wrong_variant_fails_the_run_and_the_rest_is_saved(monkeypatch):
-    monkeypatch.setattr(layers.variants, "PublishedIterNorm", lambda *_: torch.nn.Identity())
-    monkeypatch.setattr(layers.variants, "PublishedSWBN", None)
-    with pytest.raises(SystemExit, match=r"(?s)iternorm: .* from the published.*published-swbn: TypeError"):
+def test_a_broken_or_wrong_variant_fails_the_run_and_the_rest_is_saved():
+    def spoil(module, inputs, y):
+        if isinstance(module, internals.PublishedSWBN):
+            raise TypeError
+        return -y if isinstance(module, internals.PublishedIterNorm) else y
+
+    message = r"(?s)iternorm: .*published.*published-swbn: TypeError"
+    with register_module_forward_hook(spoil), pytest.raises(SystemExit, match=message):
         run(layers, "--cases", "8x4x2")
     found = figures(records.read(Path("record.json")), "layers")
     assert "Both" in found["8x4x2", "zca"] and "Both" not in found["8x4x2", "iternorm"]
@@ -132,12 +135,12 @@ def test_a_broken_or_wrong_variant_fails_the_run_and_the_rest_is_saved(monkeypat
 def test_a_fallback_is_never_timed_as_the_kernels(monkeypatch):
     if internals.is_portable(torch.device("cpu")):
         pytest.skip("needs the CPU extension")
-    monkeypatch.setattr(cpu, "declines", lambda problem, stage: Refusal("the planted fault"))
-    argv = ["--cases", "8x41", "--variants", "iternorm"]  # a width that has no plan yet
-    with pytest.raises(SystemExit, match=r"iternorm: .*the planted fault"):
-        run(layers, *argv)
-    monkeypatch.setenv("WHITEN_BACKEND", "portable")
-    assert run(layers, *argv).path.startswith("portable")
+    argv = ["--cases", "8x4", "--variants", "iternorm"]
+    with register_module_forward_pre_hook(lambda module, inputs: inputs[0].double()):  # which no kernel takes
+        with pytest.raises(SystemExit, match=r"iternorm: .*float64"):
+            run(layers, *argv)
+        monkeypatch.setenv("WHITEN_BACKEND", "portable")
+        assert run(layers, *argv).path.startswith("portable")
 
 
 @pytest.mark.gpu

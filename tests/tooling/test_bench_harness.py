@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -30,7 +31,7 @@ def clock(monkeypatch):
         return call
 
     state.work = work
-    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: state.now))
+    monkeypatch.setattr(time, "perf_counter", lambda: state.now)
     return state
 
 

@@ -12,7 +12,7 @@ networks = load("networks")
 VARIANTS = [("BatchNorm", ""), ("SWBN", "16"), ("IterNorm", "16"), ("SWBN", "64"), ("IterNorm", "64")]
 
 
-def small_encoder(name="", image_size=0):
+def small_encoder(**options):
     convolutions = nn.Conv2d(3, 64, 8, 8), nn.BatchNorm2d(64), nn.ReLU(inplace=True), nn.Conv2d(64, 64, 1)
     return nn.Sequential(*convolutions, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.BatchNorm1d(64))
 
@@ -23,9 +23,9 @@ def run(folder, *argv, device="cpu"):
     return records.read(folder / "networks.json")
 
 
-def test_each_twin_has_an_interval_its_memory_and_a_profile(tmp_path, monkeypatch):
-    monkeypatch.setattr(networks.encoders, "create", small_encoder)
-    record = run(tmp_path, "--profile")
+def test_each_twin_has_an_interval_its_memory_and_a_profile(tmp_path):
+    pytest.importorskip("timm").models.register_model(small_encoder)
+    record = run(tmp_path, "--model", "small_encoder", "--profile")
     found = figures(record, "networks")
     assert [key[1:] for key in found] == VARIANTS
     parameter_bytes = 4 * sum(p.numel() for p in small_encoder().parameters())
@@ -33,7 +33,7 @@ def test_each_twin_has_an_interval_its_memory_and_a_profile(tmp_path, monkeypatc
     for ratio in (row["/ BatchNorm"] for row in list(found.values())[1:]):
         assert ratio.interval[0] <= ratio.value <= ratio.interval[1]
     profiled = figures(record, "profile")
-    assert profiled["resnet18, batch 4 at 32 px, SWBN 16", "whiten: moments"]["Calls"].value == 2
+    assert profiled["small_encoder, batch 4 at 32 px, SWBN 16", "whiten: moments"]["Calls"].value == 2
 
 
 def test_the_twins_are_converted_throughout_and_start_as_one_function():

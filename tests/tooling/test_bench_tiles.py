@@ -1,16 +1,17 @@
 """The tile sweep, on a simulated GPU."""
 
+import contextlib
 import os
 import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
-from bench_scripts import ROOT, figures, load
+from bench_scripts import ROOT, figures, load, without_cuda_graphs
 from harness import records, tables
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 import whiten
 
@@ -100,19 +101,21 @@ def test_the_sweep_says_when_time_ran_out_or_every_tile_is_wrong(capsys):
 
 
 @pytest.mark.parametrize("name", ["8x6x4", "8x6x4,bfloat16"])
-def test_a_race_times_an_accurate_kernel_and_rejects_a_wrong_one(name, kernel_path, monkeypatch):
-    if kernel_path.device == "cpu":
-        monkeypatch.setattr(sweep.timing, "GraphReplay", lambda work: lambda: None)
+def test_a_race_times_an_accurate_kernel_and_rejects_a_wrong_one(name, kernel_path):
+    def nudge(layer, inputs):
+        x = inputs[0].clone()
+        x[0, 0, 0] += 2**-5  # which rounding hides in a bfloat16 output, but not in the statistics
+        return x
+
     bench = sweep.Bench(workload(name), torch.device(kernel_path.device))
-    nudged = bench._x.clone()
-    nudged[0, 0, 0] += 2**-5  # which rounding hides in a bfloat16 output, but not in the statistics
     settings = {
         "right": lambda: sweep.forward_tile("apply", sweep.TILES["apply"]._replace(block=32)),
-        "wrong": lambda: mock.patch.object(bench, "_x", nudged),
+        "wrong": lambda: register_module_forward_pre_hook(nudge),
     }
-    outcomes = bench.race(settings, "forward")
+    with without_cuda_graphs() if kernel_path.device == "cpu" else contextlib.nullcontext():
+        outcomes = bench.race(settings, "forward")
     assert outcomes["right"] > 0
-    assert "has an error of" in outcomes["wrong"]
+    assert "error" in outcomes["wrong"]
 
 
 def test_the_backwards_tile_is_raced_only_where_it_has_one():

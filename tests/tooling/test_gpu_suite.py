@@ -1,6 +1,8 @@
 """bench/gpu_suite.py and its stages, with stand-ins for what needs a GPU."""
 
+import contextlib
 import dataclasses
+import itertools
 import math
 import os
 import signal
@@ -11,7 +13,7 @@ from unittest import mock
 
 import pytest
 import torch
-from bench_scripts import figures, load
+from bench_scripts import figures, load, plan_suite
 from harness import records, stages, suite, targets
 
 gpu_suite, layers = load("gpu_suite"), load("layers")
@@ -52,28 +54,31 @@ def test_a_stage_leaves_no_process_behind(tmp_path):
         assert file.read() == ""
 
 
-def stop_at(text, monkeypatch):
-    """An event that is set once `text` is printed, and all that is printed."""
+def stopped_at(text, folder, stage):
+    """The status of a stage that is stopped once `text` is printed, and all that is printed."""
     printed, stop = [], threading.Event()
-    write = lambda part: (printed.append(part), text in part and stop.set())  # noqa: E731
-    monkeypatch.setattr(sys, "stdout", mock.Mock(write=write))
-    return stop, printed
+
+    def write(part):
+        printed.append(part)
+        if text in part:
+            stop.set()
+
+    with contextlib.redirect_stdout(mock.Mock(write=write)):
+        return outcome(folder, stage, stop)[0], "".join(printed)
 
 
-def test_an_interrupted_stage_may_save_its_work(tmp_path, monkeypatch):
+def test_an_interrupted_stage_may_save_its_work(tmp_path):
     saves = "import os, signal; signal.signal(signal.SIGTERM, lambda *_: (open('saved', 'w'), os._exit(130)))"
-    stop, _ = stop_at("ready", monkeypatch)
-    assert outcome(tmp_path, stage("s", f"{saves}; print('error: ready'); {HANG}"), stop)[0] == "unfinished"
-    assert (tmp_path / "saved").exists()
+    status, _ = stopped_at("ready", tmp_path, stage("s", f"{saves}; print('error: ready'); {HANG}"))
+    assert status == "unfinished" and (tmp_path / "saved").exists()
 
 
 @pytest.mark.slow
-def test_a_failure_is_printed_while_pytest_still_runs(tmp_path, monkeypatch):
+def test_a_failure_is_printed_while_pytest_still_runs(tmp_path):
     tests = ["import pytest", "pytestmark = pytest.mark.gpu", "def test_wrong(): assert 0, 'planted'"]
     (tmp_path / "test_planted.py").write_text("\n".join([*tests, f"def test_hangs(): {HANG}"]))
-    stop, printed = stop_at("planted", monkeypatch)
-    assert outcome(tmp_path, suite.pytest_stage("tests", [tmp_path], workers=1), stop)[0] == "unfinished"
-    assert "".join(printed).count("[tests] | FAILED test_planted.py::test_wrong\n") == 1
+    status, printed = stopped_at("planted", tmp_path, suite.pytest_stage("tests", [tmp_path], workers=1))
+    assert status == "unfinished" and printed.count("[tests] | FAILED test_planted.py::test_wrong\n") == 1
 
 
 def test_only_failures_are_printed_until_a_stage_ends_badly(tmp_path, capsys):
@@ -89,19 +94,11 @@ def test_only_failures_are_printed_until_a_stage_ends_badly(tmp_path, capsys):
 def call(tmp_path, monkeypatch):
     """Runs the command, with `phases` for its stages if any are given. Returns its record and exit status."""
     monkeypatch.setattr(signal, "signal", mock.Mock())
-    monkeypatch.setattr(suite.Suite, "build", lambda self: stage("build"))
     monkeypatch.setenv("PYTHONPATH", os.getenv("PYTHONPATH", ""))
-    made, start = [], records.start
+    days = itertools.count(1)
 
-    def on_a_later_day(*arguments, **options):
-        made.append(dataclasses.replace(start(*arguments, **options), date=f"2030-01-0{len(made) + 1}"))
-        return made[-1]
-
-    monkeypatch.setattr(records, "start", on_a_later_day)
-
-    def call(phases, *argv):
-        if phases:
-            monkeypatch.setattr(suite.Suite, "phases", lambda self: phases)
+    def call(phases, *argv, build="pass", source="first"):
+        plan_suite(monkeypatch, phases, stage("build", build), source)
         status = 0
         try:
             gpu_suite.main(
@@ -109,7 +106,12 @@ def call(tmp_path, monkeypatch):
             )
         except SystemExit as exit:
             status = exit.code
-        call.record = records.read_folder(tmp_path / "out")[-1]
+        (file,) = (tmp_path / "out").glob("rehearsal-*.json")
+        call.record = records.read(file)
+        # A record is named and ordered by its time in seconds, which two calls may share.
+        earlier = dataclasses.replace(call.record, date=f"2000-01-0{next(days)}")
+        earlier.write(file.with_stem(earlier.date))
+        file.unlink()
         return gpu_suite.statuses(call.record), status
 
     return call
@@ -130,7 +132,7 @@ def test_the_suite_saves_after_each_stage_and_outlives_a_crash_and_a_hang(call, 
         assert next(logs.extractfile(log).read() for log in logs if log.name.endswith("look.log")) == b"2\n"
 
 
-def test_the_same_command_goes_on_where_it_stopped_until_the_source_changes(call, monkeypatch):
+def test_the_same_command_goes_on_where_it_stopped_until_the_source_changes(call):
     phases = [
         [stage("first", estimate=900)],
         [stage("long", estimate=900)],
@@ -140,8 +142,7 @@ def test_the_same_command_goes_on_where_it_stopped_until_the_source_changes(call
     ran = [list(call(phases, "--seconds", "600", "--no-build")[0]) for _ in range(3)]
     assert ran == [["first", "short", "bad"], ["long", "bad"], ["bad"]]
     assert call(phases, "--stages", "sh*") == ({"build": "passed", "short": "passed"}, 0)
-    monkeypatch.setattr(suite, "source_digest", lambda: "changed")
-    assert list(call(phases, "--no-build")[0]) == ["first", "long", "short", "bad"]
+    assert list(call(phases, "--no-build", source="changed")[0]) == ["first", "long", "short", "bad"]
 
 
 def test_running_out_of_time_is_no_failure(call):
@@ -151,11 +152,10 @@ def test_running_out_of_time_is_no_failure(call):
     ]
 
 
-def test_nothing_is_timed_after_a_failed_check_and_nothing_runs_after_a_failed_build(call, monkeypatch):
+def test_nothing_is_timed_after_a_failed_check_and_nothing_runs_after_a_failed_build(call):
     phases = [[stage("check", "1/0")], [stage("timing", timed=True)], [stage("tests")]]
     assert call(phases, "--no-build") == ({"check": "failed", "tests": "passed"}, 1)
-    monkeypatch.setattr(suite.Suite, "build", lambda self: stage("build", "1/0"))
-    assert call(phases) == ({"build": "failed"}, 1)
+    assert call(phases, build="1/0") == ({"build": "failed"}, 1)
 
 
 @pytest.mark.slow

@@ -13,6 +13,8 @@ from kernels_on_cpu import pretended_gpu, uninitialised_memory_is_nan
 from whiten._backends import cuda
 from whiten._core.stages import Refusal, Stage
 
+from . import load
+
 
 @contextlib.contextmanager
 def cuda_backward(extension, **answers):
@@ -30,3 +32,14 @@ def cuda_backward(extension, **answers):
         uninitialised_memory_is_nan(),
     ):
         yield
+
+
+def backward_without(stage, only_if=lambda dx, stages: True):
+    """A fault: the emulated extension leaves out a stage."""
+    plan_type = load().Plan
+
+    def run(plan, *arguments, original=plan_type.run):
+        *addresses, stream, stages = arguments
+        original(plan, *addresses, stream, stages & ~stage if only_if(addresses[6], stages) else stages)
+
+    return mock.patch.object(plan_type, "run", run)

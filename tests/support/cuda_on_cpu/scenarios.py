@@ -14,6 +14,7 @@ from unittest import mock
 import cases
 import oracle
 import torch
+from cases import channels_last, off_boundary
 from other_solvers import Elsewhere, Scheduled, in_float64
 
 from whiten import SWBN, IterNorm
@@ -25,11 +26,6 @@ from .layers import cuda_backward
 EVERYTHING = ("dx", "dweight", "dbias")
 
 
-def shifted(tensor):
-    """The same values, one element past a 16-byte boundary."""
-    return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
-
-
 def spaced(tensor):
     """The same values, with a stride of two along the last axis."""
     return tensor.repeat_interleave(2, -1)[..., 1:][..., ::2]
@@ -38,10 +34,6 @@ def spaced(tensor):
 def broadcast(tensor):
     """Every channel holds the first one's values, by a stride of zero."""
     return tensor[:, :1].clone().expand(tensor.shape)
-
-
-def channels_last(tensor):
-    return tensor.contiguous(memory_format=torch.channels_last)
 
 
 class Scenario(NamedTuple):
@@ -84,8 +76,8 @@ SCENARIOS = FOR_RACES | {
         IterNorm, (2, 128, 7, 7), {"num_groups": 2}, FP16, x=channels_last
     ),
     "two samples": Scenario(IterNorm, (2, 64), {"T": 1, "affine": False}, needs=("dx",)),
-    "unaligned x": Scenario(IterNorm, (3, 16, 8, 4), x=shifted),
-    "unaligned dy": Scenario(IterNorm, (70, 16), dtype=BF16, dy=shifted),
+    "unaligned x": Scenario(IterNorm, (3, 16, 8, 4), x=off_boundary),
+    "unaligned dy": Scenario(IterNorm, (70, 16), dtype=BF16, dy=off_boundary),
     "spaced x and dy": Scenario(SWBN, (3, 20, 5, 8), dtype=FP16, x=spaced, dy=spaced),
     "dy of another format": Scenario(SWBN, (3, 16, 4, 6), dy=channels_last),
     "broadcast dy": Scenario(IterNorm, (70, 24), dy=broadcast),
@@ -109,7 +101,7 @@ SCENARIOS = FOR_RACES | {
     "SiLU, affine only": Scenario(IterNorm, (70, 12), {"T": 2, **SILU, **DENSE}, needs=("dweight", "dbias")),
     "SiLU, solved elsewhere": Scenario(Elsewhere, (70, 12), {**DAMPED, **SILU}),
     "ReLU, float16": Scenario(IterNorm, (70, 32), {"T": 2, "num_groups": 2, **RELU}, FP16, FP16),
-    "ReLU, tiled NCHW": Scenario(SWBN, (3, 160, 4, 8), {"num_groups": 2, **RELU}, BF16, dy=shifted),
+    "ReLU, tiled NCHW": Scenario(SWBN, (3, 160, 4, 8), {"num_groups": 2, **RELU}, BF16, dy=off_boundary),
     "ReLU, evaluation, dx only": Scenario(IterNorm, (200, 40), RELU, training=False, needs=("dx",)),
     "ReLU, sample side": Scenario(
         IterNorm, (11, 134, 2, 3), {"num_groups": 2, "T": 1, **RELU}, BF16, tile=64
