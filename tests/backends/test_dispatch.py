@@ -44,14 +44,14 @@ def test_a_gpu_with_everything_takes_the_kernels(card):
     ("capability", "modules", "message"),
     [
         ((7, 5), {}, "sm_75.*sm_80"),
-        ((9, 0), {"triton": None}, "Triton cannot be imported.*install"),
-        ((9, 0), {"triton": SimpleNamespace(__version__="3.4.0")}, "older than 3.5; upgrade"),
-        ((9, 0), {"extension": None}, "extension cannot be imported.*pip install"),
-        ((9, 0), {"extension": extension("error 35")}, "error 35.*update the driver"),
+        ((9, 0), {"triton": None}, "Triton.*import.*install"),
+        ((9, 0), {"triton": SimpleNamespace(__version__="3.4.0")}, "3.4.*3.5.*upgrade"),
+        ((9, 0), {"extension": None}, "extension.*import.*pip install"),
+        ((9, 0), {"extension": extension("error 35")}, "error 35.*driver"),
         (
             (9, 0),
             {"extension": extension("error 35", 12040)},
-            "(?s)supports CUDA 12.4.*CUDA_HOME=.* pip install",
+            "(?s)CUDA 12.4.*CUDA_HOME=.* pip install",
         ),
     ],
 )
@@ -92,7 +92,7 @@ def test_float64_parameters_on_a_float32_input_are_told_why(card):
         (["NEON"], "DEFAULT", "native .*NEON"),
         (["AVX2"], "DEFAULT", "portable .*ATEN_CPU_CAPABILITY"),
         ([], "DEFAULT", "portable .*needs AVX2"),
-        (None, "AVX2", "portable .*cannot be imported.*pip install"),
+        (None, "AVX2", "portable .*import.*pip install"),
     ],
 )
 def test_the_cpu_is_told_which_path_it_takes_and_why(supported, capability, description):

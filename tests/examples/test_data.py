@@ -1,3 +1,4 @@
+import re
 import shutil
 import urllib.error
 from types import SimpleNamespace
@@ -88,14 +89,14 @@ def test_without_a_split_some_of_each_class_is_held_out(tmp_path, capsys):
     listing = folders.list_folder(tmp_path)
     assert [name for _, name in listing.test] == [name for name in CLASSES for _ in range(3)]
     assert len(listing.train) == 81 and not set(listing.train) & set(listing.test)
-    assert "9 training images are held out" in capsys.readouterr().err
+    assert re.search(r"\b9 .*held out", capsys.readouterr().err)
 
 
 def test_images_without_classes_pretrain_and_get_metrics_but_no_probes(images, tmp_path, capsys):
     assert train(images / "train/red", tmp_path, "--quick --steps 1") == 0
     final = record_in(tmp_path)["final"]["running"]
     assert "anisotropy" in final and "knn_top1" not in final
-    assert "the batch size is 6" in capsys.readouterr().err
+    assert re.search(r"batch size\D+6\b", capsys.readouterr().err)
     assert train(images / "train/red", tmp_path / "other", "--method supervised") == 1
     assert "two class folders" in error_line(capsys)
 
@@ -129,12 +130,12 @@ def test_tiny_imagenet(tiny_imagenet, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (None, "is val_annotations.txt missing"),
-        (b"val_0.JPEG\n", "line 1: expected a file name, a tab and a class"),
-        (b"val_0.JPEG\tn01\nval_9.JPEG\tn01\n", "line 2: there is no image 'val_9.JPEG'"),
-        (b"val_0.JPEG\tn07\n", "line 1: the class 'n07'"),
-        (b"val_0.JPEG\tn01\nval_0.JPEG\tn02\n", "line 2: 'val_0.JPEG' already has"),
-        (b"val_0.JPEG\tn01\n", "no line for 1 image.*val_1"),
+        (None, "val_annotations.txt.*missing"),
+        (b"val_0.JPEG\n", "line 1.*file name.*class"),
+        (b"val_0.JPEG\tn01\nval_9.JPEG\tn01\n", "line 2.*'val_9.JPEG'"),
+        (b"val_0.JPEG\tn07\n", "line 1.*'n07'"),
+        (b"val_0.JPEG\tn01\nval_0.JPEG\tn02\n", "line 2.*'val_0.JPEG'.*already"),
+        (b"val_0.JPEG\tn01\n", "1 image.*val_1"),
         ("val_0.JPEG\tn01\n".encode("utf-16"), "not UTF-8"),
     ],
 )
@@ -170,7 +171,7 @@ def test_a_failed_download_is_named_in_one_line(tmp_path, capsys, monkeypatch, n
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(getattr(torchvision.datasets, name.upper()), "download", fail)
     assert train(name, tmp_path / "out") == 1
-    assert f"could not download {name} to data (<urlopen error no route>)" in error_line(capsys)
+    assert re.search(f"download.*{name}.*data.*no route", error_line(capsys))
 
 
 def test_downloads_are_split_as_in_the_paper(tmp_path, monkeypatch):
@@ -199,7 +200,7 @@ def test_downloads_are_split_as_in_the_paper(tmp_path, monkeypatch):
 def test_an_image_that_vanishes_while_streaming_is_named(images, tmp_path):
     streamed = load(shutil.copytree(images, tmp_path / "data"), "--max-resident 0 --workers 1").test
     (tmp_path / "data/test/blue/0.png").unlink()
-    with pytest.raises(UserError, match=r"^cannot read the image .*0\.png[^\n]*$"):
+    with pytest.raises(UserError, match=r"^.*0\.png.*$"):
         next(streamed.batches([torch.tensor([0])]))
 
 

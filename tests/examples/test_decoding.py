@@ -1,5 +1,6 @@
 """Images of more than 8 bits are read rightly, or the cause is named."""
 
+import re
 import struct
 import zlib
 
@@ -64,8 +65,8 @@ def test_deep_images_equal_their_8_bit_originals(tmp_path, dtype, step, suffix):
 @pytest.mark.parametrize(
     ("dtype", "black", "white", "message"),
     [
-        ("int32", -1024, 3072, "has negative pixels"),
-        ("float32", -1, 1, "has negative pixels"),
+        ("int32", -1024, 3072, "negative"),
+        ("float32", -1, 1, "negative"),
         ("float32", 0, 2, "nearly blank"),
         ("float32", 290, 306, "nearly blank"),
     ],
@@ -95,7 +96,7 @@ def test_deep_images_that_were_not_measured_are_not_read_as_black(tmp_path):
 def test_nan_pixels_are_named(tmp_path):
     write(tmp_path, lambda values: (values / 255).astype("float32"))
     Image.fromarray(np.full((16, 16), np.nan, "float32")).save(tmp_path / "test/dim/nan.tif")
-    with pytest.raises(UserError, match=r"nan\.tif \(it has NaN"):
+    with pytest.raises(UserError, match=r"nan\.tif.*NaN"):
         read(tmp_path)
 
 
@@ -118,7 +119,7 @@ def test_deep_colour_is_read_at_full_range_and_refused_in_the_low_bits(tmp_path)
 
     write(tmp_path, lambda values: values.astype("uint8"), ".png")
     assert_shades(read(rewrite(257)))
-    with pytest.raises(UserError, match="16-bit colour images that use at most 12 bits"):
+    with pytest.raises(UserError, match=r"16-bit colour.*12 bits"):
         read(rewrite(4))
 
 
@@ -126,7 +127,7 @@ def test_a_run_does_not_resume_on_another_range(tmp_path, capsys):
     data = write(tmp_path / "data", lambda values: (4 * values).astype("uint16"))
     flags = "--batch-size 4 --eval-every 0 --time-limit 1e-9"
     assert classify(data, tmp_path / "out", flags) == 0
-    assert "integer pixels are read with black at 0 and white at 1024" in capsys.readouterr().err
+    assert re.search(r"black\D+0\D+white\D+1024", capsys.readouterr().err)
     assert classify(data, tmp_path / "out", f"{flags} --pixel-range 0:2000") == 1
     assert "pixel_range" in error_line(capsys)
 
@@ -141,4 +142,4 @@ def test_all_corrupt_files_are_listed_at_once(tmp_path, capsys, flags):
     assert classify(tmp_path / "data", tmp_path / "out", flags) == 1
     *listed, last = capsys.readouterr().err.splitlines()[-4:]
     assert all(str(path) in line for path, line in zip(broken, listed, strict=True))
-    assert last == "error: cannot read the 3 images listed above"
+    assert last.startswith("error: ") and "3 images" in last

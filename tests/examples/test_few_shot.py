@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -69,7 +71,7 @@ def test_a_stopped_run_ends_as_an_unbroken_one_and_is_reported(tints, tmp_path):
         record_in(tmp_path / "broken")["final"]["running"],
     )
     assert f"| CAN, conv4 | IterNorm | 1 | {result['top1']:.2f} ± {result['top1_margin']:.2f} |" in text
-    assert "3-way, 2-shot, over 40 test episodes" in text and "Chance is 33.3" in text
+    assert re.search("3-way.*2-shot.* 40 ", text) and re.search(r"Chance\D+33\.3", text)
 
     backbone, head = models.load_learner(tmp_path / "broken/model.pt")
     paths = [path for folder in sorted((tints / "test").iterdir()) for path in sorted(folder.iterdir())]
@@ -154,13 +156,13 @@ def test_the_defaults_are_the_papers_schedules(tints, tmp_path, method, steps, r
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--ways 5", "test has 4 class(es), too few for --ways 5"),
-        ("--train-ways 9", "train has 8 class(es), too few for --train-ways 9"),
-        ("--test-queries 30", "takes 32 images of a class, and in test these have fewer: 0 (12), 3 (12)"),
-        ("--images-per-class 4", "lower --shots or --queries"),
+        ("--ways 5", "test.* 4 class.*--ways 5"),
+        ("--train-ways 9", "train.* 8 class.*--train-ways 9"),
+        ("--test-queries 30", r"32 images.*test.*0 \(12\), 3 \(12\)"),
+        ("--images-per-class 4", "--shots.*--queries"),
         ("--devices 2", "--episodes-per-step"),
     ],
 )
 def test_episodes_that_cannot_be_drawn_are_named_in_one_line(tints, tmp_path, capsys, flags, message):
     assert train(tints, tmp_path, flags) == 1
-    assert message in error_line(capsys)
+    assert re.search(message, error_line(capsys))

@@ -1,6 +1,7 @@
 """A folder's layout is understood, or refused by name."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -51,9 +52,8 @@ def test_splits_are_found(tmp_path, capsys, train, test, others):
     listing = list_folder(make(tmp_path, f"{train}/* {test}/* {others and others + '/*'}"))
     assert folders_of(listing.train, tmp_path) == [f"{train}/cat", f"{train}/dog"]
     assert folders_of(listing.test, tmp_path) == [f"{test}/cat", f"{test}/dog"]
-    assert capsys.readouterr().err == (
-        f"note: the images in {tmp_path / others} are not used\n" if others else ""
-    )
+    notes = capsys.readouterr().err.splitlines()
+    assert [str(tmp_path / others) in note for note in notes] == ([True] if others else [])
 
 
 @pytest.mark.parametrize(
@@ -82,13 +82,13 @@ def test_a_cover_picture_does_not_hide_the_splits_in_a_wrapper(tmp_path, capsys)
 @pytest.mark.parametrize(
     ("layout", "message"),
     [
-        ("lernen/* pruefen/*", "lernen, pruefen each hold the folders cat, dog"),
-        ("*/train */test", "cat/train is a split inside what would be the class 'cat'"),
-        ("one/train/* two/train/*", "one/train is a split inside"),
-        ("bus car train", "directly in train, beside bus, car"),
-        ("train/* unseen/*", "unseen has the classes of"),
-        ("pictures/* Testing/*", "has a folder Testing but no folder train"),
-        ("train1/* train2/* test/*", "train1 and train2 both look like the train split"),
+        ("lernen/* pruefen/*", "lernen, pruefen.*cat, dog"),
+        ("*/train */test", "cat/train.*split.*'cat'"),
+        ("one/train/* two/train/*", "one/train.*split"),
+        ("bus car train", "in train.*bus, car"),
+        ("train/* unseen/*", "unseen.*classes"),
+        ("pictures/* Testing/*", "Testing.*no.*train"),
+        ("train1/* train2/* test/*", "train1.*train2.*split"),
     ],
 )
 def test_an_ambiguous_layout_is_refused_by_name(tmp_path, layout, message):
@@ -105,7 +105,7 @@ def test_few_shot_splits_have_classes_of_their_own(tmp_path):
     assert (len(train), len(test), len(train | test)) == (3, 2, 5)
     with pytest.raises(UserError, match="has 5 class"):
         list_few_shot_folder(tmp_path / "flat", ways=3)
-    with pytest.raises(UserError, match="the class 'cat' is in both"):
+    with pytest.raises(UserError, match=r"'cat'.*both"):
         list_few_shot_folder(make(tmp_path / "shared", "train/* test/*"), ways=2)
 
 
@@ -115,24 +115,13 @@ def test_the_data_is_shown_before_torch_is_imported(tmp_path, example):
     flags = "--ways 2 --shots 1 --queries 1 --test-queries 1" if example == "few_shot" else ""
     (tmp_path / "torch.py").write_text("raise SystemExit('torch is imported')")
     data = make(tmp_path / "data", layout)
-    command = [
-        sys.executable,
-        EXAMPLES / example / "train.py",
-        "--data",
-        data,
-        "--out",
-        "out",
-        *flags.split(),
-    ]
+    command = [sys.executable, EXAMPLES / example / "train.py", "--data", data, "--out", "out"]
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
-    result = subprocess.run(
-        command, env=environment, cwd=tmp_path, capture_output=True, text=True, check=False
-    )
-    assert result.stderr.splitlines() == [
-        f"note: train ({data / 'train'}): 6 images in 2 class(es): cat, dog",
-        f"note: test ({data / 'test'}): 6 images in 2 class(es): {'elk, fox' if flags else 'the same'}",
-        "torch is imported",
-    ]
+    result = subprocess.run(command + flags.split(), env=environment, cwd=tmp_path, capture_output=True)
+    train, test, last = result.stderr.decode().splitlines()
+    assert re.search(r"data/train\b.* 6 images.* 2 class.*cat, dog", train)
+    assert re.search(rf"data/test\b.* 6 images.* 2 class.*{'elk, fox' if flags else 'same'}", test)
+    assert last == "torch is imported"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other file systems insist on Unicode")

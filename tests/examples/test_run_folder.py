@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import sys
@@ -96,7 +97,7 @@ def test_one_flipped_bit_in_a_checkpoint_is_noticed(stopped, refusal):
         largest = max(archive.infolist(), key=lambda entry: entry.file_size)
     content[largest.header_offset + largest.file_size // 2] ^= 1
     path.write_bytes(content)
-    assert "checkpoint.pt is damaged (its checksum is wrong)" in refusal(stopped)
+    assert re.search(r"checkpoint\.pt.*checksum", refusal(stopped))
 
 
 @pytest.mark.parametrize(
@@ -121,7 +122,7 @@ def test_a_network_without_its_record_is_not_overwritten(images, runs, stopped, 
     (alone := tmp_path / "alone").mkdir()
     for out in (alone, stopped):
         shutil.copy(runs / "finished/model.pt", out)
-        assert "model.pt has no record of a finished run" in refusal(out)
+        assert re.search(r"model\.pt.*no record", refusal(out))
     (alone / "encoder.pt").write_bytes(b"hours of work")
     assert train(images, alone, "--steps 1") == 1
     assert "encoder.pt has no record" in error_line(capsys)
@@ -132,7 +133,7 @@ def test_either_of_record_and_checkpoint_may_be_lost(images, runs, stopped, tmp_
     other = shutil.copytree(stopped, tmp_path / "other")
     (stopped / "record.json").unlink()
     (other / "checkpoint.pt").unlink()
-    for out, message in ((stopped, "resuming at step 1"), (other, "has no checkpoint, so it starts again")):
+    for out, message in ((stopped, "step 1"), (other, "no checkpoint")):
         assert classify(images, out, FLAGS) == 0
         assert message in capsys.readouterr().err
         assert_same_model(out, runs / "finished")

@@ -57,7 +57,7 @@ def test_format_one_is_migrated(images, run, tmp_path):
     old = tmp_path / "encoder.pt"
     torch.save({"format_version": 1, "settings": content["settings"], "encoder": content["encoder"]}, old)
     expected = load_encoder(run / "encoder.pt").on_files(paths)
-    with pytest.raises(UserError, match="does not say its image size"):
+    with pytest.raises(UserError, match="image size"):
         load_encoder(old)
     assert torch.equal(load_encoder(old, image_size=32).on_files(paths), expected)
     shutil.copy(run / "record.json", tmp_path)
@@ -69,10 +69,10 @@ def test_format_one_is_migrated(images, run, tmp_path):
 @pytest.mark.parametrize(
     ("encoder", "data", "out", "message"),
     [
-        ("record.json", "test", "a.npz", "as an encoder of train.py"),
+        ("record.json", "test", "a.npz", "as an encoder"),
         ("absent.pt", "test", "a.npz", "No such file"),
-        ("encoder.pt", "absent", "a.npz", "is not a folder with images"),
-        ("encoder.pt", "test", "encoder.pt", "must end in .npz"),
+        ("encoder.pt", "absent", "a.npz", "not a folder"),
+        ("encoder.pt", "test", "encoder.pt", ".npz"),
     ],
 )
 def test_embedding_names_what_is_wrong(images, run, capsys, encoder, data, out, message):

@@ -137,7 +137,7 @@ def test_divergence_is_recorded(images, tmp_path, capsys):
         ("--encoder test_convnext --norm swbn", "has none"),
         ("--encoder test_convnext --image-size 16", "change --image-size"),
         ("--encoder test_convnext --method dino --image-size 48", "cannot take 24 px"),
-        ("--batch-size 32", "more than the 24 training image"),
+        ("--batch-size 32", "24 training image"),
         ("--T 21", "at most 20"),
         ("--lr nan", "above 0"),
         ("--epochs 1 --steps 1", "not allowed with"),

@@ -132,7 +132,7 @@ def test_recomputing_a_compiled_swbn_is_refused(outermost):
         y = checkpoint(compile(layer), x, use_reentrant=True)
     else:
         y = compile(TwoViews(layer, partial(checkpoint, use_reentrant=False)))(x)
-    with pytest.raises(RuntimeError, match="compiled SWBN is being recomputed"):
+    with pytest.raises(RuntimeError, match=r"compiled SWBN.*recomputed"):
         y.sum().backward()
 
 

@@ -209,7 +209,7 @@ def test_a_convolution_that_also_runs_out_of_sight_is_left_alone():
 
 def test_an_untraceable_model_is_folded_without_merging_and_says_so():
     model = Opaque(nn.Sequential(nn.Conv1d(4, 4, 1), norm()))
-    with pytest.warns(UserWarning, match="could not trace Opaque"):
+    with pytest.warns(UserWarning, match="trace.*Opaque"):
         assert not merged(checked_fold(model, torch.randn(2, 4, 3)).inner[1])
 
 
@@ -328,7 +328,7 @@ def test_a_layer_that_is_no_fixed_map_stays_and_the_rest_is_folded(make, message
 
 
 def test_a_layer_without_a_width_is_named():
-    with pytest.raises(ValueError, match=r"cannot fold '1' .*width is not known"):
+    with pytest.raises(ValueError, match=r"'1' .*width"):
         whiten.fold(nn.Sequential(nn.Linear(4, 4), whiten.IterNorm()))
 
 

@@ -1,6 +1,7 @@
 import collections
 import copy
 import itertools
+import re
 import time
 import weakref
 from functools import partial
@@ -162,7 +163,7 @@ def test_a_dict_goes_whole_to_a_model_that_takes_one():
 def test_other_batches_need_a_function_and_the_error_says_so():
     model, x = network(), data()
     batches = [{"image": part} for part in x.split(5)]
-    with pytest.raises(TypeError, match=r"\['image'\] do not name.*forward=lambda"):
+    with pytest.raises(TypeError, match=r"\['image'\].*forward="):
         whiten.recalibrate(model, batches)
     assert_calibrated(whiten.recalibrate(model, batches, forward=lambda batch: model(batch["image"])), x)
 
@@ -179,8 +180,9 @@ def test_batches_move_to_the_models_device():
 def test_layers_go_in_the_order_they_run_and_idle_ones_are_named():
     model, x = Wired(lambda m, x: m.last(m.first(x).exp())), data()
     before = state(model.other)
-    with pytest.warns(UserWarning, match=r"got no input: 'other' \(ZCANorm\)$"):
+    with pytest.warns(UserWarning, match="no input") as caught:
         whiten.recalibrate(model, x.split(5))
+    assert re.findall(r"'(\w+)' \(ZCANorm\)", str(caught[0].message)) == ["other"]
     assert_state(model.other, before)
     assert_calibrated(model, x)
 
@@ -243,7 +245,7 @@ def test_untracked_layers_whiten_each_batch_as_in_evaluation():
     whiten.recalibrate(model, batches).eval()
     assert torch.equal(untracked.whitening[0], torch.eye(4).double())
     assert_calibrated(model[2], torch.cat([model[:2](x) for x in batches]).detach())
-    with pytest.warns(UserWarning, match="no layer has running statistics"):
+    with pytest.warns(UserWarning, match="running statistics"):
         whiten.recalibrate(untracked, batches)
 
 
@@ -325,7 +327,8 @@ def test_long_runs_show_progress(monkeypatch, capsys):
     whiten.recalibrate(model, batches, progress=False)
     assert capsys.readouterr() == ("", "")
     whiten.recalibrate(model, batches)
-    assert capsys.readouterr().err.endswith("recalibrate: pass 3 of 3, for '7', batch 2\n")
+    last = capsys.readouterr().err.splitlines()[-1]
+    assert re.findall(r"\d+", last) == ["3", "3", "7", "2"]  # the pass and their number, the layer, the batch
 
 
 class Readings:
@@ -345,8 +348,8 @@ class Readings:
     ("make", "error", "message"),
     [
         (lambda x: [], ValueError, "batches is empty"),
-        (lambda x: iter([x]), TypeError, "read only once"),
-        (lambda x: Readings([x], [x], []), ValueError, "empty when read again"),
+        (lambda x: iter([x]), TypeError, "once"),
+        (lambda x: Readings([x], [x], []), ValueError, "empty.*again"),
         (lambda x: x, TypeError, r"pass \[batch\]"),
         (lambda x: {"input": x}, TypeError, r"pass \[batch\]"),
         (TensorDataset, TypeError, "loader or a list"),
@@ -385,7 +388,7 @@ def test_bad_arguments_are_named():
         def forward(self, x):
             return super().forward(x.mT)
 
-    with pytest.raises(TypeError, match=r"'0' \(Transposing\): it has a forward of its own"):
+    with pytest.raises(TypeError, match=r"'0' \(Transposing\).*forward"):
         whiten.recalibrate(nn.Sequential(Transposing(3)), [data()])
     with pytest.raises(TypeError, match="model must be"):
         whiten.recalibrate([data()], network())

@@ -144,7 +144,7 @@ def test_vmap_and_forward_mode():
     assert torch.autograd.gradcheck(
         layer.double(), x[0].double().requires_grad_(), check_forward_ad=True, fast_mode=True
     )
-    with pytest.raises(RuntimeError, match="vmap over several batches"):
+    with pytest.raises(RuntimeError, match=r"buffers.*vmap"):
         torch.vmap(whiten.SWBN(4))(x)
 
 

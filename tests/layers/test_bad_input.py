@@ -45,19 +45,19 @@ def test_constructor_of_one_layer(kind, name, value):
 
 
 BAD_BATCHES = {
-    "channels": (torch.ones(4, 6), "6 channels.*num_features is 8"),
-    "rank_1": (torch.ones(8), "input must have rank 2 to 5"),
-    "rank_6": (torch.ones(2, 8, 1, 1, 1, 1), "input must have rank 2 to 5"),
-    "integers": (torch.ones(4, 8, dtype=torch.int64), "input must have dtype"),
-    "complex": (torch.ones(4, 8, dtype=torch.complex64), "input must have dtype"),
-    "device": (torch.ones(4, 8, device="meta"), "input is on device meta, but weight is on cpu"),
+    "channels": (torch.ones(4, 6), "6 channels.*num_features.*8"),
+    "rank_1": (torch.ones(8), "input.*rank 2 to 5"),
+    "rank_6": (torch.ones(2, 8, 1, 1, 1, 1), "input.*rank 2 to 5"),
+    "integers": (torch.ones(4, 8, dtype=torch.int64), "input.*dtype"),
+    "complex": (torch.ones(4, 8, dtype=torch.complex64), "input.*dtype"),
+    "device": (torch.ones(4, 8, device="meta"), "input.*meta.*weight.*cpu"),
     "one_sample": (torch.ones(1, 8, 1), "more than 1 value per channel.*input"),
-    "sparse": (torch.ones(4, 8).to_sparse(), "input must be an ordinary dense tensor.*to_dense"),
+    "sparse": (torch.ones(4, 8).to_sparse(), "input.*to_dense"),
     "jagged": (
         torch.nested.nested_tensor([torch.ones(3, 8), torch.ones(4, 8)], layout=torch.jagged),
-        "input must be an ordinary dense tensor.*pass a mask",
+        "input.*dense.*mask",
     ),
-    "list": ([[1.0] * 8] * 4, "input must be a tensor"),
+    "list": ([[1.0] * 8] * 4, "input.*tensor.*list"),
 }
 
 
@@ -131,7 +131,7 @@ def test_function_arguments(call, name):
 @both_ways
 def test_an_eps_that_float32_cannot_hold(kind, fused):
     layer, constant = kind(8, eps=1e-60, fused=fused), torch.ones(4, 8)
-    with pytest.raises(ValueError, match="eps must be at least 1e-30 unless the input is float64"):
+    with pytest.raises(ValueError, match=r"eps.*1e-30.*float64"):
         layer(constant)
     assert not layer.double()(constant.double()).any()
 

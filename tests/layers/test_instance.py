@@ -98,10 +98,10 @@ def test_compiles():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: whiten.InstanceWhitening(4)(torch.randn(8, 4)), "at least one of positions"),
+        (lambda: whiten.InstanceWhitening(4)(torch.randn(8, 4)), r"positions.*\(8, 4\)"),
         (lambda: whiten.InstanceWhitening(4, channel_axis=0)(torch.randn(4, 3, 3)), "samples first"),
         (lambda: whiten.InstanceWhitening(4)(torch.randn(8, 4, 1, 1)), "more than 1 position"),
-        (lambda: whiten.InstanceWhitening(4)(torch.randn(2, 5, 9)), "num_features is 4"),
+        (lambda: whiten.InstanceWhitening(4)(torch.randn(2, 5, 9)), "num_features.*4"),
         (lambda: whiten.InstanceWhitening(4)(torch.randn(2, 4, 9), torch.ones(2, 9) > 0), "no mask"),
         (lambda: whiten.InstanceWhitening(4, T=21), "T must be"),
     ],

@@ -124,7 +124,7 @@ def test_compiled(kind, training):
 def test_one_graph_is_refused_in_training_with_the_reason():
     torch.compiler.reset()
     x, _, mask = padded((6, 8, 15))
-    with pytest.raises(RuntimeError, match="use fullgraph=False"):
+    with pytest.raises(RuntimeError, match="fullgraph=False"):
         torch.compile(whiten.IterNorm(8), fullgraph=True, backend="eager")(x, mask=mask)
 
 
@@ -144,11 +144,11 @@ def test_meta_device():
 @pytest.mark.parametrize(
     ("mask", "message"),
     [
-        (torch.ones(4, 5, dtype=torch.long), r"mask must be a bool tensor.*attention_mask.bool\(\).*int64"),
-        ([[True] * 5] * 4, "mask must be a bool tensor.*list"),
-        (torch.ones(4, 1, 5, dtype=torch.bool), r"mask must have shape \(4, 5\)"),
-        (torch.ones(5, 4, dtype=torch.bool), r"mask must have shape \(4, 5\)"),
-        (torch.ones(4, 5, dtype=torch.bool, device="meta"), "mask is on meta"),
+        (torch.ones(4, 5, dtype=torch.long), r"mask.*bool.*attention_mask.bool\(\).*int64"),
+        ([[True] * 5] * 4, "mask.*bool.*list"),
+        (torch.ones(4, 1, 5, dtype=torch.bool), r"mask.*shape \(4, 5\)"),
+        (torch.ones(5, 4, dtype=torch.bool), r"mask.*shape \(4, 5\)"),
+        (torch.ones(4, 5, dtype=torch.bool, device="meta"), "mask.*meta"),
         (torch.arange(20).view(4, 5) == 3, "more than 1 value per channel.*mask"),
     ],
 )

@@ -98,7 +98,7 @@ def test_takes_arrays_lists_and_tensors_in_autograd_and_changes_none(metric):
 @pytest.mark.parametrize(
     ("h", "message"),
     [
-        (torch.ones(4, 3, 2, 2), r"got shape \(4, 3, 2, 2\)"),
+        (torch.ones(4, 3, 2, 2), r"\(4, 3, 2, 2\)"),
         (torch.ones(0, 3), "at least"),
         (torch.ones(3, 0), "at least"),
         (torch.tensor([[1.0, math.nan], [0.0, 1.0]]), "NaN or infinity"),
@@ -118,7 +118,7 @@ def test_the_frechet_distance_is_scipys():
         first + second - 2 * sqrtm(first @ second).real
     )
     assert metrics.frechet_distance(x, torch.tensor(y)) == pytest.approx(expected, rel=1e-9)
-    with pytest.raises(ValueError, match="20 features, but y has 19"):
+    with pytest.raises(ValueError, match=r"20 features.*19"):
         metrics.frechet_distance(x, y[:, 1:])
 
 

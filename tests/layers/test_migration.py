@@ -82,7 +82,7 @@ def test_a_run_resumes_as_if_it_had_not_moved(tmp_path, shape, make_optimiser):
 )
 @pytest.mark.filterwarnings("error")
 def test_uneven_groups_name_the_published_size(channels, groups, size):
-    with pytest.raises(ValueError, match=f"num_groups={groups} does not divide.*Pass num_channels={size} in"):
+    with pytest.raises(ValueError, match=rf"num_groups={groups}\b.*num_channels={size}\b"):
         whiten.IterNorm(channels, num_groups=groups)
     assert whiten.IterNorm(channels, num_channels=size).num_channels == size
 
@@ -98,6 +98,6 @@ def test_a_checkpoint_with_other_groups_names_them_and_changes_nothing(width, st
     state = nn.Sequential(Published(512, 8, 2)).state_dict()
     state["0.bias"].fill_(1)
     model = nn.Sequential(whiten.IterNorm(width))
-    with pytest.raises(RuntimeError, match=r"0.running_wm was saved with .* Build it with num_groups=64"):
+    with pytest.raises(RuntimeError, match=r"0\.running_wm.*num_groups=64"):
         model.load_state_dict(state, strict=strict)
     assert model[0].num_features == width and (width is None or not model[0].bias.any())

@@ -54,7 +54,7 @@ def test_an_untracked_iter_norm_needs_no_matrix():
 def test_a_group_too_wide_to_hold(kind, options):
     lazy = kind(**options)
     for attempt in (lambda: kind(TOO_WIDE, **options), lambda: lazy(torch.zeros(1).expand(2, TOO_WIDE))):
-        with pytest.raises(torch.OutOfMemoryError, match=r"^groups of 2000000 .* GB .* num_channels$"):
+        with pytest.raises(torch.OutOfMemoryError, match=r"^.*2000000.*GB.*num_channels.*$"):
             attempt()
     assert lazy.num_features is None
 

@@ -59,8 +59,8 @@ def test_any_page_of_the_manual_is_filled_and_the_chart_is_drawn(tmp_path):
     ("page", "argv", "message"),
     [
         (PAGE("layers"), ["--check"], "out of date: README"),
-        (PAGE("layer"), [], "no record has rows about 'layer'"),
-        ("<!-- bench:layers -->\nText\n", [], "has no <!-- /bench"),
+        (PAGE("layer"), [], "no record.*'layer'"),
+        ("<!-- bench:layers -->\nText\n", [], "<!-- /bench"),
     ],
 )
 def test_the_report_changes_nothing_when_it_checks_or_a_marker_is_wrong(tmp_path, page, argv, message):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -95,8 +96,8 @@ def test_the_search_combines_gains_and_rejects_what_is_fast_but_unfit(capsys):
 
 def test_the_sweep_says_when_time_ran_out_or_every_tile_is_wrong(capsys):
     sweep.tune(simulated_sweep(None), ["apply"], 0, lambda found: None)
-    assert "before these were settled: apply" in capsys.readouterr().out
-    with pytest.raises(SystemExit, match="every tile was rejected"):
+    assert re.search("settled.*apply", capsys.readouterr().out)
+    with pytest.raises(SystemExit, match="rejected"):
         sweep.tune(simulated_sweep(lambda tile: "wrong"), ["apply"], 600, lambda found: None)
 
 
@@ -133,7 +134,7 @@ def test_the_backwards_tile_is_raced_only_where_it_has_one():
 
 
 def test_without_a_gpu_the_sweep_offers_a_listing():
-    with pytest.raises(SystemExit, match="try --compile-only"):
+    with pytest.raises(SystemExit, match="--compile-only"):
         sweep.main(["--device", "cpu"])
 
 

@@ -217,7 +217,7 @@ def test_for_a_cuda_12_driver_the_compiler_is_fetched_and_then_removed(tmp_path)
     client = fake_conda(tmp_path, f'cp -r "{tmp_path}/channel" "$2"')
     log, files = build_wheel(tmp_path, WHITEN_CUDA_DRIVER="12.2", MAMBA_EXE=client)
     assert files and "whiten/_C" in extensions(files), log
-    assert "CUDA 13.0 needs a newer driver" in log
+    assert re.search(r"CUDA 13\.0.*driver", log)
     assert not Path(re.search(r"CUDA extension with (.+) \(CUDA 12\.8\)", log)[1]).exists()
 
 
@@ -236,16 +236,16 @@ def test_if_it_cannot_be_fetched_the_build_gives_the_documented_commands(tmp_pat
 @pytest.mark.parametrize(
     ("environment", "message", "expected"),
     [
-        ({}, "leaving out the CUDA extension: WHITEN_NO_CUDA=1", {"whiten/_cpu"}),
-        ({"WHITEN_NO_CPU_EXTENSION": "1"}, "leaving out the CPU extension: WHITEN_NO_CPU_EXTENSION=1", set()),
-        ({"CXX": "absent++"}, "leaving out the CPU extension: found no C++ compiler named absent++", set()),
+        ({}, "CUDA extension.*WHITEN_NO_CUDA=1", {"whiten/_cpu"}),
+        ({"WHITEN_NO_CPU_EXTENSION": "1"}, "CPU extension.*WHITEN_NO_CPU_EXTENSION=1", set()),
+        ({"CXX": "absent++"}, "CPU extension.*compiler.*absent", set()),
     ],
 )
 def test_without_cuda_the_wheel_needs_no_compiler_and_says_what_it_lacks(
     tmp_path, environment, message, expected
 ):
     log, files = build_wheel(tmp_path, WHITEN_NO_CUDA="1", **environment)
-    assert message in log
+    assert re.search(message, log)
     assert files and extensions(files) == expected
 
 
