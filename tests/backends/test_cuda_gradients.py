@@ -1,8 +1,7 @@
-"""The emulated CUDA backward on gradients that are hard to round well, or that are not what memory holds."""
+"""The emulated CUDA backward on gradients that are hard to round well."""
 
 import cases
 import cuda_on_cpu
-import oracle
 import pytest
 import torch
 from cuda_on_cpu.layers import cuda_backward
@@ -29,21 +28,3 @@ def test_bfloat16_input_costs_a_float32_weight_gradient_nothing(layer, shape, me
 def test_equal_samples_do_not_pile_up_an_error_where_dy_has_a_mean(dtype):
     x = cases.features((16, 16, 32, 32)).to(dtype)
     assert errors(IterNorm(16), x, cases.noise(x) + 1)["dweight"] < 1e-5
-
-
-@pytest.mark.parametrize(
-    ("loss", "is_lazy"),
-    [
-        (lambda y: (torch.complex(y.detach(), y).conj() * 1j * y.detach()).real, torch.Tensor.is_neg),
-        (torch.sgn, torch.Tensor._is_zerotensor),
-    ],
-    ids=["negated", "zeros"],
-)
-def test_a_gradient_that_autograd_left_unwritten(loss, is_lazy):
-    x = cases.features((70, 8)).requires_grad_()
-    (expected,) = torch.autograd.grad(loss(IterNorm(8, fused=False)(x)).sum(), x)
-    with cuda_backward(cuda_on_cpu.load()):
-        y = IterNorm(8)(x)
-        dx, dy = torch.autograd.grad(loss(y).sum(), (x, y))
-    assert is_lazy(dy)
-    assert oracle.error(dx, expected) < 1e-5

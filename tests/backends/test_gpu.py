@@ -95,21 +95,12 @@ def test_the_other_solves(kind, options, shape):
 
 
 @each_case
-def test_other_batch_sizes_match_the_oracle_too(kind, shape):
-    """They reach the kernels of the first, on other grids."""
+def test_later_calls_and_other_batch_sizes_match_the_oracle_too(kind, shape):
+    """The first call goes through Triton's JIT. Later ones go straight to its kernels, on any grid."""
     layer = randomised(kind(shape[1], device="cuda"))
     exact = oracle.of(layer)
-    for batch in (shape[0] - 3, shape[0], shape[0] // 5):
-        assert_within(errors(layer, features((batch, *shape[1:])), exact=exact), 1e-5)
-
-
-@each_case
-def test_later_calls_match_the_oracle_too(kind, shape):
-    """The first call goes through Triton's JIT, and later ones straight to the compiled kernels."""
-    layer = randomised(kind(shape[1], device="cuda"))
-    exact = oracle.of(layer)
-    for seed in range(3):
-        assert_within(errors(layer, features(shape, seed=seed), exact=exact), 1e-5)
+    for seed, batch in enumerate([shape[0] - 3, shape[0], shape[0], shape[0] // 5]):
+        assert_within(errors(layer, features((batch, *shape[1:]), seed=seed), exact=exact), 1e-5)
 
 
 @each_case

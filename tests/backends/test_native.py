@@ -2,10 +2,7 @@
 
 import itertools
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from unittest import mock
 
 import native_build
@@ -43,15 +40,8 @@ def test_scenarios_at_every_width_under_address_sanitizer():
     native_build.build(sanitized=True)
     environment = build.environment("address") | {"OMP_WAIT_POLICY": "passive"}
     environment["ASAN_OPTIONS"] += ":quarantine_size_mb=4"  # a larger one faults in new pages for each array
-    run = subprocess.run(
-        [sys.executable, "-m", "native_scenarios"],
-        cwd=Path(native_scenarios.__file__).parent,
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
-    assert run.returncode == 0, run.stdout + run.stderr
-    assert run.stdout.splitlines() == [f"passed: {width}" for width in native_build.WIDTHS]
+    printed = build.lines_printed_by("native_scenarios", env=environment)
+    assert printed == [f"passed: {width}" for width in native_build.WIDTHS]
 
 
 @pytest.mark.parametrize("shape", [(40, 48, 15, 15), (100, 300)], ids=["streaming", "samples"])

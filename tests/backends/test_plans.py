@@ -106,13 +106,6 @@ def test_no_tensor_of_a_call_is_kept(fused_path, kind):
     assert [tensor() for tensor in old] == [None] * 3
 
 
-def test_a_batch_of_one_sample_is_still_refused():
-    layer, x = whiten.IterNorm(4), features((6, 4))
-    layer(x)
-    with pytest.raises(ValueError, match="more than 1 value per channel"):
-        layer(x[:1])
-
-
 @pytest.mark.slow_if_interpreted
 def test_a_batch_size_may_cross_to_the_other_side_and_back(fused_path):
     """With fewer samples than channels, the solver works on the samples."""

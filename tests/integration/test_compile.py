@@ -11,6 +11,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
+from whole_models import onnx_by_dynamo
 
 import whiten
 
@@ -197,14 +198,5 @@ def test_export_needs_no_operator_of_ours(strict):
 
 @pytest.mark.slow
 def test_onnx():
-    import onnxruntime
-
     model, x = evaluated_model().append(whiten.SWBN(8, fused=False)).eval(), features((7, 8, 3, 3))
-    shapes = ({0: torch.export.Dim("batch")},)
-    program = torch.onnx.export(
-        model, (x[:3],), input_names=["x"], dynamic_shapes=shapes, dynamo=True, verbose=False
-    )
-    session = onnxruntime.InferenceSession(
-        program.model_proto.SerializeToString(), providers=["CPUExecutionProvider"]
-    )
-    assert oracle.error(session.run(None, {"x": x.numpy()})[0], model(x)) < 1e-5
+    assert oracle.error(onnx_by_dynamo(model, x[:3])(x), model(x)) < 1e-5

@@ -45,10 +45,19 @@ def test_evaluation_output_is_unchanged(layer, kwargs):
     torch.testing.assert_close(model(x), expected)
 
 
+class Tagged(nn.BatchNorm1d):
+    tag = "stem"
+
+
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize(
     ("kind", "shape"),
-    [(nn.BatchNorm1d, (3, 4, 5)), (nn.BatchNorm3d, (2, 4, 2, 3, 2)), (nn.SyncBatchNorm, (2, 4, 3, 3))],
+    [
+        (Tagged, (3, 4)),
+        (nn.BatchNorm1d, (3, 4, 5)),
+        (nn.BatchNorm3d, (2, 4, 2, 3, 2)),
+        (nn.SyncBatchNorm, (2, 4, 3, 3)),
+    ],
 )
 def test_a_bare_batch_norm_gives_the_new_layer(layer, kind, shape):
     norm, x = trained(kind(4)), torch.randn(shape)
@@ -167,12 +176,8 @@ def test_statistics_frozen_by_the_flag_stay_frozen_until_it_is_set_again(layer):
 
 
 def test_batch_norms_default_momentum_gives_a_covariance_layers_default():
-    assert [whiten.convert(nn.BatchNorm1d(4), layer).momentum for layer in LAYERS] == [
-        "auto",
-        0.1,
-        "auto",
-        "auto",
-    ]
+    momenta = [whiten.convert(nn.BatchNorm1d(4), layer).momentum for layer in LAYERS]
+    assert momenta == ["auto", 0.1, "auto", "auto"]
 
 
 @pytest.mark.filterwarnings("error")
@@ -318,16 +323,7 @@ def test_a_momentum_keyword_replaces_the_cumulative_average():
     assert whiten.convert(nn.BatchNorm1d(4, momentum=None), whiten.SWBN, momentum=0.2).momentum == 0.2
 
 
-def test_a_subclass_that_only_adds_attributes_is_converted():
-    class Tagged(nn.BatchNorm1d):
-        tag = "stem"
-
-    assert type(whiten.convert(Tagged(4), whiten.SWBN)) is whiten.SWBN
-
-
 def test_bad_arguments_are_named():
-    with pytest.raises(TypeError, match="model must be"):
-        whiten.convert(small_net().state_dict(), whiten.SWBN)
     for layer in (whiten.SWBN(4), nn.GroupNorm, "SWBN"):
         with pytest.raises(TypeError, match="layer must be"):
             whiten.convert(small_net(), layer)
@@ -353,5 +349,3 @@ def test_convert_sync_sets_every_whitening_layer_and_no_other():
     assert all(layer.sync and layer.process_group is group for layer in model[0])
     with pytest.warns(UserWarning, match="no whitening layers"):
         whiten.convert_sync(nn.Sequential(model[1], whiten.InstanceWhitening(4)))
-    with pytest.raises(TypeError, match="model must be"):
-        whiten.convert_sync(model.state_dict())

@@ -9,6 +9,7 @@ import oracle
 import pytest
 import torch
 from torch import fx, nn
+from whole_models import in_onnxruntime, onnx_by_dynamo
 
 import whiten
 
@@ -42,17 +43,6 @@ def scripted(model, x):
 
 def exported(model, x):
     return torch.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim("batch")},)).module()
-
-
-def in_onnxruntime(serialised):
-    session = pytest.importorskip("onnxruntime").InferenceSession(serialised)
-    return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
-
-
-def onnx_by_dynamo(model, x):
-    pytest.importorskip("onnxscript")
-    options = {"input_names": ["x"], "dynamic_shapes": ({0: "batch"},), "dynamo": True, "verbose": False}
-    return in_onnxruntime(torch.onnx.export(model, (x,), **options).model_proto.SerializeToString())
 
 
 def onnx_by_torchscript(model, x):

@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import gloo
 import pytest
 import torch
 import torch.distributed as dist
@@ -168,19 +169,16 @@ def test_a_first_batch_under_inference_mode_leaves_a_layer_that_trains():
     assert_like_batch_norm(converted, norm)
 
 
-def colour_on_a_rank(rank, store):
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+def colour_on_a_rank():
     for shares in ([2000, 48], [0, 2048]):
         norm, converted = pair(whiten.IterNorm, sync=True)
-        x, expected = (whole.split(shares)[rank] for whole in (batch(0), norm(batch(0))))
+        x, expected = (whole.split(shares)[dist.get_rank()] for whole in (batch(0), norm(batch(0))))
         torch.testing.assert_close(converted(x), expected, atol=1e-2, rtol=0)
-    dist.destroy_process_group()
 
 
 @pytest.mark.slow
-def test_synchronised_layers_take_the_correlations_of_all_ranks(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(colour_on_a_rank, (tmp_path / "store",), nprocs=2)
+def test_synchronised_layers_take_the_correlations_of_all_ranks(tmp_path):
+    gloo.run(colour_on_a_rank, 2, tmp_path)
 
 
 def through_an_untrained_model(converted):

@@ -56,6 +56,7 @@ class Pair(nn.Module):
     "make",
     [
         lambda: whiten.IterNorm(4),
+        lambda: whiten.IterNorm(4, bias=False),
         lambda: whiten.IterNorm(4, num_groups=2, affine=False),
         lambda: whiten.SWBN(4, num_groups=2),
         lambda: whiten.SWBN(4, affine="dense"),
@@ -174,10 +175,6 @@ def test_an_activation_is_kept_and_runs_once(activation, kind, source, shape):
     layers = (norm(activation=activation) for _ in range(2))
     model = nn.Sequential(source(4, 4, 1), *layers)
     assert type(checked_fold(model, 5 * torch.randn(shape))[1]) is kind
-
-
-def test_a_layer_without_a_bias_merges():
-    assert merged(checked_fold(nn.Sequential(nn.Conv1d(4, 4, 1), norm(bias=False)), torch.randn(2, 4, 3))[1])
 
 
 def test_tied_weights_are_untied():
@@ -330,8 +327,3 @@ def test_a_layer_that_is_no_fixed_map_stays_and_the_rest_is_folded(make, message
 def test_a_layer_without_a_width_is_named():
     with pytest.raises(ValueError, match=r"'1' .*width"):
         whiten.fold(nn.Sequential(nn.Linear(4, 4), whiten.IterNorm()))
-
-
-def test_only_modules_are_folded():
-    with pytest.raises(TypeError, match="model must be"):
-        whiten.fold(norm().state_dict())

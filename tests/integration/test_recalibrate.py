@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, update_bn
 from torch.utils.data import DataLoader, TensorDataset
+from whole_models import one_training_batch
 
 import whiten
 
@@ -37,16 +38,6 @@ def network(kind=whiten.ZCANorm):
     model = nn.Sequential(*itertools.chain(*blocks)).double()
     model(5 * data() + 1)
     return model
-
-
-def one_training_batch(model, *inputs):
-    model = copy.deepcopy(model).train()
-    for module in model.modules():
-        if isinstance(module, whiten.SWBN):
-            module.alpha = 0.0
-        if isinstance(module, nn.Dropout):
-            module.eval()
-    return model(*inputs)
 
 
 def assert_calibrated(model, *inputs, tolerance=1e-8):
@@ -390,8 +381,6 @@ def test_bad_arguments_are_named():
 
     with pytest.raises(TypeError, match=r"'0' \(Transposing\).*forward"):
         whiten.recalibrate(nn.Sequential(Transposing(3)), [data()])
-    with pytest.raises(TypeError, match="model must be"):
-        whiten.recalibrate([data()], network())
     for name in ("forward", "sync", "progress"):
         with pytest.raises(TypeError, match=f"{name} must be"):
             whiten.recalibrate(network(), [data()], **{name: "yes"})

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn, update_bn
 from torch.utils.data import DataLoader
+from whole_models import one_training_batch
 
 import whiten
 
@@ -53,11 +54,8 @@ def assert_trains(model, x):
 
 
 def assert_evaluates_as_one_batch(model, x):
-    twin = copy.deepcopy(model).train()
-    for layer in layers_of(twin):
-        if isinstance(layer, whiten.SWBN):
-            layer.alpha = 0.0
-    torch.testing.assert_close(model.eval()(x), twin(x), rtol=1e-3, atol=1e-3)
+    expected = one_training_batch(model, x)
+    torch.testing.assert_close(model.eval()(x), expected, rtol=1e-3, atol=1e-3)
 
 
 # PyTorch
@@ -146,9 +144,10 @@ def lightly_utils(monkeypatch):
 
 
 def test_lightly_weight_decay(lightly_utils, model):
-    model.append(whiten.SWBN(4, affine="dense"))
+    model.extend([whiten.SWBN(4, affine="dense"), *(lazy() for lazy in LAYERS)])
     with_decay, without = lightly_utils.get_weight_decay_parameters([model])
-    assert set(with_decay) == {block[0].weight for block in model[:3]} and scales_of(model) <= set(without)
+    assert set(with_decay) == {block[0].weight for block in model[:3]}
+    assert {p for layer in layers_of(model) for p in layer.parameters()} <= set(without)
 
 
 def test_lightly_projection_head(lightly_utils, x):

@@ -10,14 +10,18 @@ from cases import (
     assert_rounds_well,
     assert_same,
     assert_within,
+    channels_last,
     dear,
     errors,
     features,
     noise,
+    penalty_gradients,
     randomised,
     saved_beside,
     step,
+    transposed,
     uninterpreted,
+    with_gaps,
 )
 from torch import nn
 
@@ -69,16 +73,12 @@ def test_every_layer_matches_the_oracle(path, kind, shape, activation):
     assert_right_in_both_modes(path.layer(kind, shape[1], activation=activation), features(shape, shape[1]))
 
 
-LAYOUTS = {
-    "channels_last": lambda x: x.contiguous(memory_format=torch.channels_last),
-    "transposed": lambda x: x.mT.contiguous().mT,
-    "with gaps": lambda x: x.repeat(1, 1, 1, 2)[..., ::2],
-    "cropped": lambda x: x[:, :, 1:, 1:],
-}
+def cropped(x):
+    return x[:, :, 1:, 1:]
 
 
 @pytest.mark.parametrize("shape", [(3, 16, 5, 6), uninterpreted((2, 66, 3, 4))], ids=str)
-@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize("layout", [channels_last, transposed, with_gaps, cropped])
 def test_layouts(fused_path, layout, shape):
     """The gradient lies differently from the input, and is left as it was."""
     layer = randomised(fused_path.layer(ONE_STEP, shape[1], activation="silu"))
@@ -181,12 +181,7 @@ def test_second_order_gradients_are_those_of_two_modules(path, kind, training, a
     fused = randomised(path.layer(kind, 8, activation=activation)).train(training)
     apart = nn.Sequential(randomised(path.layer(kind, 8)).train(training), MODULES[activation]())
     x = features((24, 8), rank=8).to(path.device).requires_grad_()
-
-    def penalty_gradients(model):
-        (dx,) = torch.autograd.grad((model(x) - noise(x)).pow(4).sum(), x, create_graph=True)
-        return dict(enumerate(torch.autograd.grad(dx.square().sum(), [x, *model.parameters()])))
-
-    assert_same(penalty_gradients(fused), penalty_gradients(apart), 1e-4)
+    assert_same(penalty_gradients(fused, x), penalty_gradients(apart, x), 1e-4)
 
 
 @pytest.mark.not_interpreted

@@ -11,8 +11,10 @@ from cases import (
     assert_same,
     assert_within,
     errors,
+    errors_in,
     features,
     noise,
+    penalty_gradients,
     randomised,
     statistics,
     step,
@@ -97,11 +99,6 @@ def test_a_gradient_scaler_skips_a_bad_batch_and_goes_on(path, kind):
     assert scaler.get_scale() == 128
 
 
-def penalty_gradients(layer, x):
-    (dx,) = torch.autograd.grad((layer(x) - noise(x.float()).to(x.dtype)).pow(4).sum(), x, create_graph=True)
-    return dict(enumerate(torch.autograd.grad(dx.square().sum(), [x, *layer.parameters()])))
-
-
 @pytest.mark.parametrize("name", ["iter_norm", "swbn"])
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("shape", [(24, 8), uninterpreted((12, 66))])
@@ -114,13 +111,21 @@ def test_second_order_gradients(path, name, training, shape):
     assert_same(penalty_gradients(layer, x), penalty_gradients(exact, x.double()), 1e-4)
 
 
-@pytest.mark.parametrize(
-    "kind", [whiten.IterNorm, partial(whiten.SWBN, alpha=0.0)], ids=["iter_norm", "swbn"]
-)
-def test_gradgradcheck(float64_path, kind):
-    layer = randomised(float64_path.layer(kind, 3, dtype=torch.float64))
-    x = torch.randn(6, 3, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradgradcheck(layer, x, fast_mode=True)
+TWICE_DIFFERENTIABLE = {
+    "iter_norm": (whiten.IterNorm, (6, 3)),
+    "swbn": (partial(whiten.SWBN, alpha=0.0), (6, 3)),
+    "scaled steps": (partial(whiten.ZCANorm, solver="newton_schulz"), (7, 3)),
+    "cholesky": (whiten.CholeskyNorm, (7, 4)),
+    "shrunk cholesky": (partial(whiten.CholeskyNorm, shrinkage=0.3), (7, 4)),
+    "instance": (whiten.InstanceWhitening, (2, 2, 4)),
+}
+
+
+@pytest.mark.parametrize(("kind", "shape"), TWICE_DIFFERENTIABLE.values(), ids=TWICE_DIFFERENTIABLE)
+def test_gradcheck_to_second_order(float64_path, kind, shape):
+    layer = randomised(float64_path.layer(kind, shape[1], dtype=torch.float64))
+    x = torch.randn(shape, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(layer, x) and torch.autograd.gradgradcheck(layer, x, fast_mode=True)
 
 
 @each_layer
@@ -135,7 +140,7 @@ def test_func_grad(kind, mode):
 
     gradients, dx = torch.func.grad(loss, (0, 1))(dict(layer.named_parameters()), x, noise(x))
     found = {"dx": dx, "dweight": gradients["weight"], "dbias": gradients["bias"], **statistics(layer)}
-    assert_within({name: oracle.error(value, expected[name]) for name, value in found.items()}, 1e-5)
+    assert_within(errors_in(found, expected), 1e-5)
 
 
 def test_vmap_and_forward_mode():

@@ -1,6 +1,7 @@
 """Bad input gets an error that names the argument, and the layer's state is untouched."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -37,11 +38,18 @@ def test_constructor(kind, name, value):
         (whiten.IterNorm, "dim", 7), (whiten.ZCANorm, "T", 5),
         (whiten.SWBN, "criterion", "l2"), (whiten.SWBN, "alpha", -1), (whiten.SWBN, "alpha", torch.ones(2)),
         (whiten.SWBN, "max_trace", 0),
+        *((whiten.CholeskyNorm, "shrinkage", value) for value in (-0.1, 1.5, torch.nan, "0.1", None)),
     ],
 )  # fmt: skip
 def test_constructor_of_one_layer(kind, name, value):
     with pytest.raises(ERRORS, match=name):
         kind(8, **{name: value})
+
+
+@pytest.mark.parametrize("solver", ["svd", None, ["eigh"]])
+def test_a_bad_solver_is_told_the_good_ones(solver):
+    with pytest.raises(ValueError, match=r"solver.*eigh.*newton_schulz"):
+        whiten.ZCANorm(8, solver=solver)
 
 
 BAD_BATCHES = {
@@ -125,6 +133,13 @@ def test_attribute_changed_later(kind, name, value):
 def test_function_arguments(call, name):
     with pytest.raises(ERRORS, match=name):
         call(torch.randn(4, 8))
+
+
+def test_the_functions_on_whole_models_take_only_modules():
+    convert, recalibrate = partial(whiten.convert, layer=whiten.SWBN), partial(whiten.recalibrate, batches=[])
+    for function in (convert, recalibrate, whiten.fold, whiten.freeze, whiten.convert_sync):
+        with pytest.raises(TypeError, match=r"model.*Module"):
+            function(whiten.SWBN(8).state_dict())
 
 
 @pytest.mark.parametrize("kind", [whiten.IterNorm, whiten.SWBN])

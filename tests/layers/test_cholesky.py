@@ -5,7 +5,6 @@ import pytest
 import torch
 from cases import (
     assert_follows_the_oracle,
-    assert_rounds_well,
     assert_within,
     features,
     noise,
@@ -34,17 +33,6 @@ def test_output_is_white_and_the_stored_matrix_acts_on_a_column(torch_path):
     assert oracle.error(y.T @ y / 100, torch.eye(16)) < 1e-5
     assert torch.equal(layer.running_wm, layer.running_wm.tril())
     assert oracle.error((layer.running_wm[0] @ (x.T - layer.running_mean[0])).T, y) < 1e-5
-
-
-def test_half_precision(torch_path):
-    assert_rounds_well(torch_path.layer(whiten.CholeskyNorm, 24), features((200, 24), 48).half())
-
-
-@pytest.mark.parametrize("shrinkage", [0.0, 0.3])
-def test_is_differentiable_twice(float64_path, shrinkage):
-    layer = randomised(float64_path.layer(whiten.CholeskyNorm, 4, shrinkage=shrinkage, dtype=torch.float64))
-    x = torch.randn(7, 4, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradcheck(layer, x) and torch.autograd.gradgradcheck(layer, x, fast_mode=True)
 
 
 @pytest.mark.parametrize("shrinkage", [0.0, 0.1])
@@ -90,9 +78,3 @@ def test_the_ridge_is_part_of_the_gradient(float64_path):
     x = 1e8 * SINGULAR["duplicates"][0].double()
     dx = step(float64_path.layer(whiten.CholeskyNorm, 8, dtype=torch.float64), x, noise(x))["dx"]
     assert (dx * x).sum(0).abs().max() < 1e-9 * (dx * x).abs().sum(0).max()
-
-
-@pytest.mark.parametrize("shrinkage", [-0.1, 1.5, torch.nan, "0.1", None])
-def test_names_a_bad_shrinkage(shrinkage):
-    with pytest.raises((TypeError, ValueError), match="shrinkage"):
-        whiten.CholeskyNorm(8, shrinkage=shrinkage)

@@ -11,6 +11,7 @@ from cases import (
     assert_within,
     dear,
     errors,
+    errors_in,
     features,
     noise,
     randomised,
@@ -74,7 +75,7 @@ def test_two_samples(path, kind, channels):
         # is too, and float32 can only hold it to a share of those terms.
         terms = np.linalg.norm(noise(x) / x.std(0, correction=0))
         assert np.linalg.norm(oracle.as_float64(results.pop("dx")) - expected["dx"]) < 1e-6 * terms
-    assert_within({name: oracle.error(value, expected[name]) for name, value in results.items()}, 1e-5)
+    assert_within(errors_in(results, expected), 1e-5)
 
 
 @pytest.mark.parametrize("kind", [whiten.IterNorm, whiten.SWBN])

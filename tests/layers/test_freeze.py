@@ -88,8 +88,6 @@ def test_other_modules_are_left_alone():
     with pytest.warns(UserWarning, match="no whitening layers"):
         whiten.freeze(norm)
     assert norm.training and norm.weight.requires_grad
-    with pytest.raises(TypeError, match="model must be"):
-        whiten.freeze([whiten.SWBN(8)])
 
 
 @each_layer

@@ -58,12 +58,6 @@ def test_groups_of_one_channel_are_instance_norm():
     assert oracle.error(whiten.InstanceWhitening(4, 4)(x), nn.InstanceNorm2d(4)(x)) < 1e-6
 
 
-def test_gradcheck(float64_path):
-    layer = randomised(float64_path.layer(whiten.InstanceWhitening, 2, dtype=torch.float64))
-    x = torch.randn(2, 2, 4, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradcheck(layer, x) and torch.autograd.gradgradcheck(layer, x, fast_mode=True)
-
-
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_a_bad_or_flat_sample_affects_no_other(torch_path, memory_format):
     layer = torch_path.layer(whiten.InstanceWhitening, 4)

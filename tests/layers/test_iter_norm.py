@@ -5,7 +5,6 @@ import pytest
 import torch
 from cases import (
     assert_rounds_well,
-    assert_same,
     assert_within,
     dear,
     errors,
@@ -118,11 +117,6 @@ def test_only_the_gradients_asked_for(fused_path, shape):
     layer(x).backward(noise(x))
     assert layer.bias.grad is None
     assert oracle.error(layer.weight.grad, expected["dweight"]) < 1e-5
-
-
-def test_results_repeat_bit_for_bit(kernel_path):
-    x = features((4, 48, 9, 9))
-    assert_same(*(step(make(kernel_path, 48, 2), x, noise(x)) for _ in range(2)))
 
 
 @pytest.mark.slow_if_interpreted

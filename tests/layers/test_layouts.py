@@ -13,6 +13,7 @@ from cases import (
     assert_within,
     dear,
     errors,
+    errors_in,
     features,
     noise,
     off_boundary,
@@ -61,7 +62,7 @@ def check_any_activation(path, data, sizes):
         data.draw(stored(noise(values) + values)),
     )  # or a lone dweight may be near 0
     expected, results = oracle.of(layer).step(x, dy), step(layer, x, dy)
-    assert_within({name: oracle.error(value, expected[name]) for name, value in results.items()}, 1e-5)
+    assert_within(errors_in(results, expected), 1e-5)
     assert np.argsort(results["y"].squeeze().stride()).tolist() == np.argsort(x.squeeze().stride()).tolist()
 
 

@@ -56,19 +56,11 @@ def assert_alike(layer, twin, x):
 
 @pytest.mark.not_interpreted
 @planned_or_not
-@pytest.mark.parametrize(("kind", "name"), FLOATS)
+@pytest.mark.parametrize(("kind", "name"), [*FLOATS, ("iter_norm", "num_batches_tracked")])
 def test_a_negated_parameter_or_buffer(path, kind, name, planned):
     layer, twin, x = twins(path, kind, planned)
     replace(layer, name, negated)
     assert getattr(layer, name).is_neg()
-    assert_alike(layer, twin, x)
-
-
-@pytest.mark.not_interpreted
-@planned_or_not
-def test_a_negated_count(path, planned):
-    layer, twin, x = twins(path, "iter_norm", planned)
-    replace(layer, "num_batches_tracked", negated)
     assert_alike(layer, twin, x)
 
 

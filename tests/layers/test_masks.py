@@ -5,7 +5,7 @@ import copy
 import oracle
 import pytest
 import torch
-from cases import assert_same, assert_within, features, noise, randomised, statistics, step
+from cases import assert_same, assert_within, errors_in, features, noise, randomised, statistics, step
 from torch.utils.checkpoint import checkpoint
 
 import whiten
@@ -54,7 +54,7 @@ def test_against_the_oracle(torch_path, kind, shape, axis, activation):
         for name in ("y", "dx"):
             assert not found[name].movedim(axis, -1)[~mask].any()
             found[name] = found[name].movedim(axis, -1)[mask]
-        assert_within({name: oracle.error(value, expected[name]) for name, value in found.items()}, 2e-5)
+        assert_within(errors_in(found, expected), 2e-5)
 
 
 @each_layer

@@ -87,11 +87,6 @@ def test_uneven_groups_name_the_published_size(channels, groups, size):
     assert whiten.IterNorm(channels, num_channels=size).num_channels == size
 
 
-def test_both_group_arguments():
-    with pytest.raises(ValueError, match="Pass only one; the published IterNorm obeys num_channels"):
-        whiten.IterNorm(512, num_groups=64, num_channels=16)
-
-
 @pytest.mark.parametrize("width", [512, None])
 @pytest.mark.parametrize("strict", [True, False])
 def test_a_checkpoint_with_other_groups_names_them_and_changes_nothing(width, strict):

@@ -49,7 +49,7 @@ def test_num_channels_is_halved_until_it_divides(features, asked, size, warns):
 
 def test_num_groups_may_not_contradict_num_channels():
     assert whiten.IterNorm(64, 4, 16).num_groups == 4
-    with pytest.raises(ValueError, match="num_groups=2 contradicts num_channels=16"):
+    with pytest.raises(ValueError, match=r"num_groups=2.*num_channels=16.*published.*num_channels"):
         whiten.IterNorm(64, 2, 16)
 
 
@@ -224,19 +224,6 @@ def test_a_parametrized_scale(compiled):
 def test_the_public_surface():
     public = {name for name in dir(whiten) if not name.startswith("_")}
     assert public == set(whiten.__all__)
-    assert public >= {"IterNorm", "SWBN", "ZCANorm", "convert", "fold", "functional", "metrics"}
-
-
-@each_layer
-def test_lightly_takes_it_for_a_norm_layer_and_torch_not_for_a_batch_norm(kind, monkeypatch):
-    monkeypatch.setenv("LIGHTLY_DID_VERSION_CHECK", "True")  # older versions ask their server on import
-    from lightly.models.utils import get_weight_decay_parameters
-
-    model = nn.Sequential(nn.Linear(8, 8, bias=False), layer := kind(8), lazy := kind())
-    decayed, spared = get_weight_decay_parameters([model])
-    assert list(map(id, decayed)) == [id(model[0].weight)]
-    assert list(map(id, spared)) == list(map(id, [*layer.parameters(), *lazy.parameters()]))
-    assert nn.SyncBatchNorm.convert_sync_batchnorm(model)[1] is layer
 
 
 def test_a_layer_that_was_given_its_tensors_one_by_one_trains_and_folds():

@@ -11,7 +11,7 @@ from cases import (
     assert_same,
     assert_within,
     dear,
-    errors,
+    errors_in,
     features,
     noise,
     randomised,
@@ -45,17 +45,10 @@ def mean_over(kind, batches):
 
 @each_layer
 @pytest.mark.parametrize("shape", [(40, 8, 3), (3, 8)])
-def test_no_bias(torch_path, kind, shape):
-    layer = randomised(torch_path.layer(kind, 8, 2, bias=False, eps=1e-2))
-    assert [name for name, _ in layer.named_parameters()] == ["weight"] and "bias=False" in repr(layer)
-    assert_within(errors(layer, features(shape)), 2e-5)
-
-
-@each_layer
-@pytest.mark.parametrize("shape", [(40, 8, 3), (3, 8)])
-@pytest.mark.parametrize("bias", [True, False])
-def test_dense_scale(torch_path, kind, shape, bias):
-    layer = torch_path.layer(kind, 8, 2, affine="dense", bias=bias, eps=1e-2)
+@pytest.mark.parametrize(("affine", "bias"), [(True, False), ("dense", True), ("dense", False)])
+def test_a_dense_scale_or_no_bias(torch_path, kind, shape, affine, bias):
+    layer = torch_path.layer(kind, 8, 2, affine=affine, bias=bias, eps=1e-2)
+    assert ("bias" in layer.state_dict()) == ("bias=False" not in repr(layer)) == bias
     assert_follows_the_oracle(randomised(layer), features(shape), 2e-5)
 
 
@@ -109,7 +102,7 @@ def test_each_batch_gets_its_share(path, kind, channels, momentum):
         x = features((samples, channels), seed=seed)
         layer(x.to(path.device))
         expected = exact.step(x, x)
-        assert_within({name: oracle.error(t, expected[name]) for name, t in statistics(layer).items()}, 1e-5)
+        assert_within(errors_in(statistics(layer), expected), 1e-5)
 
 
 @pytest.mark.parametrize("shape", [(30, 8), (9, 66)])

@@ -12,7 +12,7 @@ import oracle
 import pytest
 import torch
 import torch.distributed as dist
-from cases import assert_same, assert_within, features, noise, randomised, statistics, step
+from cases import assert_same, assert_within, errors_in, features, noise, randomised, statistics, step
 from paths import HAS_GPU, entered
 from torch import nn
 
@@ -43,7 +43,7 @@ def equals_one_process(path, kind, counts, channels=12, groups=2, mean=0.0, comp
         expected[name] = share(torch.tensor(expected[name]), counts)
     for name in ("dweight", "dbias"):  # these stay local, for DDP to reduce
         dist.all_reduce(found[name])
-    assert_within({name: oracle.error(value, expected[name]) for name, value in found.items()}, 1e-5)
+    assert_within(errors_in(found, expected), 1e-5)
 
 
 def trains_inside_ddp(path, kind, counts):
@@ -212,7 +212,7 @@ def later_batches_count_the_samples_of_all_ranks():
         layer.num_batches_tracked[:] = exact.batches[:] = 50
         layer(share(x, [31, 9]))
         expected = exact.step(x, x)
-        assert_within({name: oracle.error(t, expected[name]) for name, t in statistics(layer).items()}, 1e-5)
+        assert_within(errors_in(statistics(layer), expected), 1e-5)
 
 
 @pytest.mark.slow_if_interpreted

@@ -7,7 +7,6 @@ import pytest
 import torch
 from cases import (
     assert_follows_the_oracle,
-    assert_rounds_well,
     assert_within,
     errors,
     features,
@@ -28,10 +27,6 @@ def test_matches_the_oracle(path, shape, groups):
 def test_output_is_white(torch_path):
     y = torch_path.layer(whiten.ZCANorm, 16, eps=1e-10)(torch.randn(100, 16) @ (torch.eye(16) + 0.3))
     assert oracle.error(y.T @ y / 100, torch.eye(16)) < 1e-6
-
-
-def test_half_precision(torch_path):
-    assert_rounds_well(torch_path.layer(whiten.ZCANorm, 24), features((200, 24)).half())
 
 
 DEGENERATE = {
@@ -93,15 +88,3 @@ def test_newton_schulz_stays_finite_at_rank_one(torch_path, shape, scale):
     results = step(torch_path.layer(scaled, shape[1], track_running_stats=shape[0] > shape[1]), x, noise(x))
     assert all(value.isfinite().all() for value in results.values())
     assert results["y"].var(0, correction=0).sum() < 1.05
-
-
-def test_newton_schulz_is_differentiable_twice(float64_path):
-    layer = randomised(float64_path.layer(scaled, 3, dtype=torch.float64))
-    x = torch.randn(7, 3, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradcheck(layer, x) and torch.autograd.gradgradcheck(layer, x, fast_mode=True)
-
-
-@pytest.mark.parametrize("solver", ["svd", None, ["eigh"]])
-def test_names_a_bad_solver(solver):
-    with pytest.raises(ValueError, match='solver must be "eigh" or "newton_schulz"'):
-        whiten.ZCANorm(8, solver=solver)

@@ -76,6 +76,12 @@ def statistics(layer):
     return {name: buffer.clone() for name, buffer in layer.named_buffers() if name not in solved}
 
 
+def penalty_gradients(model, x):
+    """Of a gradient penalty, so of second order: for x, and then for each parameter."""
+    (dx,) = torch.autograd.grad((model(x) - noise(x)).pow(4).sum(), x, create_graph=True)
+    return dict(enumerate(torch.autograd.grad(dx.square().sum(), [x, *model.parameters()])))
+
+
 def saved_beside(layer, x):
     """The bytes that a call keeps for its backward, apart from x itself."""
     saved = []

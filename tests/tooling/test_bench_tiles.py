@@ -140,15 +140,7 @@ def test_without_a_gpu_the_sweep_offers_a_listing():
 
 @pytest.mark.slow
 def test_the_listing_has_the_real_compilers_reports(tmp_path):
-    command = [
-        sys.executable,
-        ROOT / "bench" / "tiles.py",
-        "--device",
-        "cpu",
-        "--compile-only",
-        "--jobs",
-        "1",
-    ]
+    command = [sys.executable, ROOT / "bench" / "tiles.py", "--device", "cpu", "--compile-only", "--jobs=1"]
     command += ["--cases", "64x8", "--entries", "whole", "large_product", "--json", tmp_path / "out"]
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(Path(whiten.__file__).parents[1])}
     assert "uses: large_product" in subprocess.check_output(command, env=environment, text=True)

@@ -122,9 +122,10 @@ def test_the_compiler_from_pypi_is_found(backend, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(("fact", "value"), [("system", "Darwin"), ("machine", "riscv64")])
-def test_nothing_is_built_or_fetched_where_cuda_cannot_exist(backend, monkeypatch, fact, value):
+def test_nothing_is_built_or_fetched_where_no_kernel_can_run(backend, monkeypatch, fact, value):
     monkeypatch.setattr(platform, fact, lambda: value)
     assert value in backend.cuda.reason_to_skip()
+    assert value in importlib.import_module("buildtools.cpu").reason_to_skip()
     assert backend.get_requires_for_build_wheel() == []
 
 
@@ -141,9 +142,13 @@ def test_a_toolkit_is_used_unless_it_shuts_out_a_cuda_12_driver(
     assert not any("nvidia" in name for name in backend.get_requires_for_build_wheel())
 
 
-def test_a_misspelt_driver_version_is_an_error(backend, monkeypatch):
-    monkeypatch.setenv("WHITEN_CUDA_DRIVER", "550.54")
-    with pytest.raises(SystemExit, match="WHITEN_CUDA_DRIVER must be a CUDA version"):
+@pytest.mark.parametrize(
+    ("variable", "value", "wanted"),
+    [("WHITEN_CUDA_DRIVER", "550.54", "CUDA version"), ("WHITEN_NO_CUDA", "no", "0 or 1")],
+)
+def test_a_misspelt_variable_is_an_error(backend, monkeypatch, variable, value, wanted):
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(SystemExit, match=f"{variable}.*{wanted}"):
         backend.get_requires_for_build_wheel()
 
 
@@ -159,12 +164,6 @@ def test_the_driver_is_asked_for_its_version(monkeypatch, tmp_path, answer, expe
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
     ask = "from buildtools import driver; print(driver.cuda_version())"
     assert subprocess.check_output([sys.executable, "-c", ask], cwd=ROOT, text=True).strip() == expected
-
-
-def test_a_misspelt_opt_out_is_an_error(backend, monkeypatch):
-    monkeypatch.setenv("WHITEN_NO_CUDA", "no")
-    with pytest.raises(SystemExit, match="must be 0 or 1"):
-        backend.cuda.reason_to_skip()
 
 
 def build_wheel(tmp_path, **environment):
@@ -249,21 +248,10 @@ def test_without_cuda_the_wheel_needs_no_compiler_and_says_what_it_lacks(
     assert files and extensions(files) == expected
 
 
-@pytest.mark.parametrize(("fact", "value"), [("system", "Darwin"), ("machine", "riscv64")])
-def test_the_cpu_extension_is_left_out_where_it_has_no_kernels(backend, monkeypatch, fact, value):
-    monkeypatch.setattr(platform, fact, lambda: value)
-    assert value in importlib.import_module("buildtools.cpu").reason_to_skip()
-
-
 @pytest.mark.slow
-def test_a_compile_error_in_the_cpu_extension_fails_the_build_too(tmp_path):
-    broken = fake_toolkit(tmp_path / "broken", compile="echo 'error: expected a semicolon' >&2; exit 2")
-    log, files = build_wheel(tmp_path, WHITEN_NO_CUDA="1", CXX=str(broken))
-    assert files is None and "expected a semicolon" in log and "WHITEN_NO_CPU_EXTENSION=1" in log
-
-
-@pytest.mark.slow
-def test_a_compile_error_fails_the_build_and_is_shown(tmp_path):
-    fake_toolkit(tmp_path / "toolkit", compile="echo 'error: expected a semicolon' >&2; exit 2")
-    log, files = build_wheel(tmp_path)
-    assert files is None and "expected a semicolon" in log and "WHITEN_NO_CUDA=1" in log
+@pytest.mark.parametrize("opt_out", ["WHITEN_NO_CUDA", "WHITEN_NO_CPU_EXTENSION"])
+def test_a_compile_error_fails_the_build_and_is_shown_with_the_way_around_it(tmp_path, opt_out):
+    broken = fake_toolkit(tmp_path / "toolkit", compile="echo 'error: expected a semicolon' >&2; exit 2")
+    cpu_only = {"WHITEN_NO_CUDA": "1", "CXX": str(broken)}
+    log, files = build_wheel(tmp_path, **({} if opt_out == "WHITEN_NO_CUDA" else cpu_only))
+    assert files is None and "expected a semicolon" in log and f"{opt_out}=1" in log

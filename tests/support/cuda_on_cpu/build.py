@@ -6,6 +6,7 @@ import hashlib
 import importlib.util
 import os
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -54,6 +55,14 @@ def environment(sanitizer):
         "TSAN_OPTIONS": "halt_on_error=1",
         "OMP_NUM_THREADS": "1",
     }
+
+
+def lines_printed_by(module, *arguments, env):
+    """Runs a module of tests/support as a script, which has to succeed."""
+    command = [sys.executable, "-m", module, *arguments]
+    run = subprocess.run(command, cwd=HERE.parent, env=env, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    return run.stdout.splitlines()
 
 
 def _make(flags, inputs, headers=(), suffix=".o"):
