@@ -9,11 +9,10 @@ import pytest
 import torch
 from cases import assert_rounds_well, assert_same, assert_within, errors, features, noise, randomised, step
 from gpu_cases import CASES, STREAMED
-from kernels_on_cpu import fresh_plans
+from kernels_on_cpu import fresh_verdicts
 from other_solvers import Elsewhere, Scheduled, in_float64
 
 import whiten
-from whiten import _backends
 
 pytestmark = [
     pytest.mark.gpu,
@@ -32,14 +31,10 @@ def overlap_and_replay(monkeypatch):
 @pytest.fixture
 def unchecked(monkeypatch, tmp_path):
     """As on a new machine, where no kernel has a verdict yet. Yields the folder that they go to."""
-    from whiten._backends.cuda import trust
-
     monkeypatch.setenv("WHITEN_BACKEND", "auto")
     monkeypatch.setenv("WHITEN_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(trust, "verdicts", {})
-    monkeypatch.setattr(_backends, "_warned", set())
-    with fresh_plans(), warnings.catch_warnings():
-        warnings.filterwarnings("error", "whiten is using its slower")
+    with fresh_verdicts(), warnings.catch_warnings():
+        warnings.filterwarnings("error", "whiten.*portable path")
         yield tmp_path
 
 
@@ -100,21 +95,12 @@ def test_the_other_solves(kind, options, shape):
 
 
 @each_case
-def test_other_batch_sizes_match_the_oracle_too(kind, shape):
-    """They reach the kernels of the first, on other grids."""
+def test_later_calls_and_other_batch_sizes_match_the_oracle_too(kind, shape):
+    """The first call goes through Triton's JIT. Later ones go straight to its kernels, on any grid."""
     layer = randomised(kind(shape[1], device="cuda"))
     exact = oracle.of(layer)
-    for batch in (shape[0] - 3, shape[0], shape[0] // 5):
-        assert_within(errors(layer, features((batch, *shape[1:])), exact=exact), 1e-5)
-
-
-@each_case
-def test_later_calls_match_the_oracle_too(kind, shape):
-    """The first call goes through Triton's JIT, and later ones straight to the compiled kernels."""
-    layer = randomised(kind(shape[1], device="cuda"))
-    exact = oracle.of(layer)
-    for seed in range(3):
-        assert_within(errors(layer, features(shape, seed=seed), exact=exact), 1e-5)
+    for seed, batch in enumerate([shape[0] - 3, shape[0], shape[0], shape[0] // 5]):
+        assert_within(errors(layer, features((batch, *shape[1:]), seed=seed), exact=exact), 1e-5)
 
 
 @each_case

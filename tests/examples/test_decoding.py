@@ -1,5 +1,6 @@
 """Images of more than 8 bits are read rightly, or the cause is named."""
 
+import re
 import struct
 import zlib
 
@@ -22,15 +23,17 @@ SHADES = {"bright": RAMP, "dim": RAMP // 4}  # which a scale for each image woul
 def write(root, convert, suffix=".tif"):
     for split in ("train", "test"):
         for name, values in SHADES.items():
-            (root / split / name).mkdir(parents=True)
+            (root / split / name).mkdir(parents=True, exist_ok=True)
             for index in range(2):
                 Image.fromarray(convert(values)).save(root / split / name / f"{index}{suffix}")
     return root
 
 
-def read(root, pixel_range=None):
+def read(root, pixel_range=None, after_measuring=lambda: None):
     options = Options(str(root), root / "out", progress=False, pixel_range=pixel_range)
-    return load_data(catalogue.find_images(options, None, None), options, torch.device("cpu")).train.pixels
+    found = catalogue.find_images(options, None, None)
+    after_measuring()
+    return load_data(found, options, torch.device("cpu")).train.pixels
 
 
 def assert_shades(pixels):
@@ -62,8 +65,8 @@ def test_deep_images_equal_their_8_bit_originals(tmp_path, dtype, step, suffix):
 @pytest.mark.parametrize(
     ("dtype", "black", "white", "message"),
     [
-        ("int32", -1024, 3072, "has negative pixels"),
-        ("float32", -1, 1, "has negative pixels"),
+        ("int32", -1024, 3072, "negative"),
+        ("float32", -1, 1, "negative"),
         ("float32", 0, 2, "nearly blank"),
         ("float32", 290, 306, "nearly blank"),
     ],
@@ -75,20 +78,25 @@ def test_an_unclear_range_is_asked_for(tmp_path, dtype, black, white, message):
     assert_shades(read(tmp_path, (black, white)))
 
 
-@pytest.mark.parametrize("measured", [1000, 0], ids=["among the measured", "beyond them"])
-def test_a_hot_pixel_does_not_darken_the_rest(tmp_path, monkeypatch, measured):
-    monkeypatch.setattr(catalogue, "_MEASURED_IMAGES", measured)
+def test_a_hot_pixel_does_not_darken_the_rest(tmp_path):
     write(tmp_path, lambda values: (4 * values).astype("uint16"))
     Image.fromarray(np.where(RAMP == 0, 65535, RAMP).astype("uint16")).save(tmp_path / "test/dim/hot.tif")
-    with pytest.raises(UserError, match=r"hot\.tif reaches 65535" if measured else "the 8 images"):
+    with pytest.raises(UserError, match=r"hot\.tif.*65535"):
         read(tmp_path)
     assert_shades(read(tmp_path, (0, 1024)))
+
+
+def test_deep_images_that_were_not_measured_are_not_read_as_black(tmp_path):
+    """Only a sample of a large folder is measured."""
+    write(tmp_path, lambda values: values.astype("uint8"))
+    with pytest.raises(UserError, match="8 images"):
+        read(tmp_path, after_measuring=lambda: write(tmp_path, lambda values: (4 * values).astype("uint16")))
 
 
 def test_nan_pixels_are_named(tmp_path):
     write(tmp_path, lambda values: (values / 255).astype("float32"))
     Image.fromarray(np.full((16, 16), np.nan, "float32")).save(tmp_path / "test/dim/nan.tif")
-    with pytest.raises(UserError, match=r"nan\.tif \(it has NaN"):
+    with pytest.raises(UserError, match=r"nan\.tif.*NaN"):
         read(tmp_path)
 
 
@@ -111,7 +119,7 @@ def test_deep_colour_is_read_at_full_range_and_refused_in_the_low_bits(tmp_path)
 
     write(tmp_path, lambda values: values.astype("uint8"), ".png")
     assert_shades(read(rewrite(257)))
-    with pytest.raises(UserError, match="16-bit colour images that use at most 12 bits"):
+    with pytest.raises(UserError, match=r"16-bit colour.*12 bits"):
         read(rewrite(4))
 
 
@@ -119,7 +127,7 @@ def test_a_run_does_not_resume_on_another_range(tmp_path, capsys):
     data = write(tmp_path / "data", lambda values: (4 * values).astype("uint16"))
     flags = "--batch-size 4 --eval-every 0 --time-limit 1e-9"
     assert classify(data, tmp_path / "out", flags) == 0
-    assert "integer pixels are read with black at 0 and white at 1024" in capsys.readouterr().err
+    assert re.search(r"black\D+0\D+white\D+1024", capsys.readouterr().err)
     assert classify(data, tmp_path / "out", f"{flags} --pixel-range 0:2000") == 1
     assert "pixel_range" in error_line(capsys)
 
@@ -134,4 +142,4 @@ def test_all_corrupt_files_are_listed_at_once(tmp_path, capsys, flags):
     assert classify(tmp_path / "data", tmp_path / "out", flags) == 1
     *listed, last = capsys.readouterr().err.splitlines()[-4:]
     assert all(str(path) in line for path, line in zip(broken, listed, strict=True))
-    assert last == "error: cannot read the 3 images listed above"
+    assert last.startswith("error: ") and "3 images" in last

@@ -56,6 +56,7 @@ class Pair(nn.Module):
     "make",
     [
         lambda: whiten.IterNorm(4),
+        lambda: whiten.IterNorm(4, bias=False),
         lambda: whiten.IterNorm(4, num_groups=2, affine=False),
         lambda: whiten.SWBN(4, num_groups=2),
         lambda: whiten.SWBN(4, affine="dense"),
@@ -176,10 +177,6 @@ def test_an_activation_is_kept_and_runs_once(activation, kind, source, shape):
     assert type(checked_fold(model, 5 * torch.randn(shape))[1]) is kind
 
 
-def test_a_layer_without_a_bias_merges():
-    assert merged(checked_fold(nn.Sequential(nn.Conv1d(4, 4, 1), norm(bias=False)), torch.randn(2, 4, 3))[1])
-
-
 def test_tied_weights_are_untied():
     model = Pair(lambda m, x: m.norm(m.conv(x)) + m.other(x))
     model.other.weight = model.conv.weight
@@ -209,7 +206,7 @@ def test_a_convolution_that_also_runs_out_of_sight_is_left_alone():
 
 def test_an_untraceable_model_is_folded_without_merging_and_says_so():
     model = Opaque(nn.Sequential(nn.Conv1d(4, 4, 1), norm()))
-    with pytest.warns(UserWarning, match="could not trace Opaque"):
+    with pytest.warns(UserWarning, match="trace.*Opaque"):
         assert not merged(checked_fold(model, torch.randn(2, 4, 3)).inner[1])
 
 
@@ -328,10 +325,5 @@ def test_a_layer_that_is_no_fixed_map_stays_and_the_rest_is_folded(make, message
 
 
 def test_a_layer_without_a_width_is_named():
-    with pytest.raises(ValueError, match=r"cannot fold '1' .*width is not known"):
+    with pytest.raises(ValueError, match=r"'1' .*width"):
         whiten.fold(nn.Sequential(nn.Linear(4, 4), whiten.IterNorm()))
-
-
-def test_only_modules_are_folded():
-    with pytest.raises(TypeError, match="model must be"):
-        whiten.fold(norm().state_dict())

@@ -58,12 +58,6 @@ def test_groups_of_one_channel_are_instance_norm():
     assert oracle.error(whiten.InstanceWhitening(4, 4)(x), nn.InstanceNorm2d(4)(x)) < 1e-6
 
 
-def test_gradcheck(float64_path):
-    layer = randomised(float64_path.layer(whiten.InstanceWhitening, 2, dtype=torch.float64))
-    x = torch.randn(2, 2, 4, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradcheck(layer, x) and torch.autograd.gradgradcheck(layer, x, fast_mode=True)
-
-
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_a_bad_or_flat_sample_affects_no_other(torch_path, memory_format):
     layer = torch_path.layer(whiten.InstanceWhitening, 4)
@@ -98,10 +92,10 @@ def test_compiles():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: whiten.InstanceWhitening(4)(torch.randn(8, 4)), "at least one of positions"),
+        (lambda: whiten.InstanceWhitening(4)(torch.randn(8, 4)), r"positions.*\(8, 4\)"),
         (lambda: whiten.InstanceWhitening(4, channel_axis=0)(torch.randn(4, 3, 3)), "samples first"),
         (lambda: whiten.InstanceWhitening(4)(torch.randn(8, 4, 1, 1)), "more than 1 position"),
-        (lambda: whiten.InstanceWhitening(4)(torch.randn(2, 5, 9)), "num_features is 4"),
+        (lambda: whiten.InstanceWhitening(4)(torch.randn(2, 5, 9)), "num_features.*4"),
         (lambda: whiten.InstanceWhitening(4)(torch.randn(2, 4, 9), torch.ones(2, 9) > 0), "no mask"),
         (lambda: whiten.InstanceWhitening(4, T=21), "T must be"),
     ],

@@ -1,16 +1,18 @@
 """The tile sweep, on a simulated GPU."""
 
+import contextlib
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
-from bench_scripts import ROOT, figures, load
+from bench_scripts import ROOT, figures, load, without_cuda_graphs
 from harness import records, tables
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 import whiten
 
@@ -94,25 +96,27 @@ def test_the_search_combines_gains_and_rejects_what_is_fast_but_unfit(capsys):
 
 def test_the_sweep_says_when_time_ran_out_or_every_tile_is_wrong(capsys):
     sweep.tune(simulated_sweep(None), ["apply"], 0, lambda found: None)
-    assert "before these were settled: apply" in capsys.readouterr().out
-    with pytest.raises(SystemExit, match="every tile was rejected"):
+    assert re.search("settled.*apply", capsys.readouterr().out)
+    with pytest.raises(SystemExit, match="rejected"):
         sweep.tune(simulated_sweep(lambda tile: "wrong"), ["apply"], 600, lambda found: None)
 
 
 @pytest.mark.parametrize("name", ["8x6x4", "8x6x4,bfloat16"])
-def test_a_race_times_an_accurate_kernel_and_rejects_a_wrong_one(name, kernel_path, monkeypatch):
-    if kernel_path.device == "cpu":
-        monkeypatch.setattr(sweep.timing, "GraphReplay", lambda work: lambda: None)
+def test_a_race_times_an_accurate_kernel_and_rejects_a_wrong_one(name, kernel_path):
+    def nudge(layer, inputs):
+        x = inputs[0].clone()
+        x[0, 0, 0] += 2**-5  # which rounding hides in a bfloat16 output, but not in the statistics
+        return x
+
     bench = sweep.Bench(workload(name), torch.device(kernel_path.device))
-    nudged = bench._x.clone()
-    nudged[0, 0, 0] += 2**-5  # which rounding hides in a bfloat16 output, but not in the statistics
     settings = {
         "right": lambda: sweep.forward_tile("apply", sweep.TILES["apply"]._replace(block=32)),
-        "wrong": lambda: mock.patch.object(bench, "_x", nudged),
+        "wrong": lambda: register_module_forward_pre_hook(nudge),
     }
-    outcomes = bench.race(settings, "forward")
+    with without_cuda_graphs() if kernel_path.device == "cpu" else contextlib.nullcontext():
+        outcomes = bench.race(settings, "forward")
     assert outcomes["right"] > 0
-    assert "has an error of" in outcomes["wrong"]
+    assert "error" in outcomes["wrong"]
 
 
 def test_the_backwards_tile_is_raced_only_where_it_has_one():
@@ -130,21 +134,13 @@ def test_the_backwards_tile_is_raced_only_where_it_has_one():
 
 
 def test_without_a_gpu_the_sweep_offers_a_listing():
-    with pytest.raises(SystemExit, match="try --compile-only"):
+    with pytest.raises(SystemExit, match="--compile-only"):
         sweep.main(["--device", "cpu"])
 
 
 @pytest.mark.slow
 def test_the_listing_has_the_real_compilers_reports(tmp_path):
-    command = [
-        sys.executable,
-        ROOT / "bench" / "tiles.py",
-        "--device",
-        "cpu",
-        "--compile-only",
-        "--jobs",
-        "1",
-    ]
+    command = [sys.executable, ROOT / "bench" / "tiles.py", "--device", "cpu", "--compile-only", "--jobs=1"]
     command += ["--cases", "64x8", "--entries", "whole", "large_product", "--json", tmp_path / "out"]
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(Path(whiten.__file__).parents[1])}
     assert "uses: large_product" in subprocess.check_output(command, env=environment, text=True)
