@@ -37,6 +37,15 @@ std::vector<InstructionSet> detect() {
 
 const std::vector<InstructionSet> kSupported = detect();
 
+// Null, with an exception set, if the processor lacks that instruction set.
+const Kernels* kernels_for(const char* name) {
+  for (const InstructionSet& set : kSupported) {
+    if (std::strcmp(set.name, name) == 0) return set.kernels;
+  }
+  PyErr_Format(PyExc_ValueError, "whiten: this processor has no kernels for %s", name);
+  return nullptr;
+}
+
 // Reads a call's fields, in the order of kernels.h, from a flat tuple of numbers. Address zero is an absent
 // operand.
 class Fields {
@@ -82,6 +91,7 @@ class Fields {
     take(c.x, c.dy, c.dx, c.gated, c.state, c.weight, c.bias);
     take(c.dweight, c.dbias, c.sums, c.total, c.B, c.dy_strides);
   }
+  void take(Roots& c) { take(c.count, c.n, c.degree, c.values, c.Q, c.gradient, c.out); }
   void take(Layer& l) {
     take(l.shape.outer, l.shape.inner, l.shape.groups, l.shape.size, l.side);
     take(l.stages, l.solver, l.one_batch, l.dense, l.ending, l.dtype, l.x_strides, l.dense_strides);
@@ -116,17 +126,26 @@ PyObject* prepare(PyObject*, PyObject* arguments) {
   Prepared prepared = {};
   if (!PyArg_ParseTuple(arguments, "sO!", &name, &PyTuple_Type, &fields)) return nullptr;
   if (!Fields(fields).parse(prepared.layer)) return nullptr;
-  for (const InstructionSet& set : kSupported) {
-    if (std::strcmp(set.name, name) == 0) prepared.kernels = set.kernels;
-  }
-  if (!prepared.kernels)
-    return PyErr_Format(PyExc_ValueError, "whiten: this processor has no kernels for %s", name);
+  if (!(prepared.kernels = kernels_for(name))) return nullptr;
   if (!has_kernels(prepared.layer)) {
     return PyErr_Format(PyExc_ValueError,
                         "whiten: the streaming kernels take a sample or more, in groups of 1 to %d channels",
                         kWidestGroup);
   }
   return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(&prepared), sizeof prepared);
+}
+
+template <class Work>
+PyObject* without_gil(const Work& work) {
+  bool has_memory = true;
+  PyThreadState* const state = PyEval_SaveThread();
+  try {
+    work();
+  } catch (const std::bad_alloc&) {
+    has_memory = false;
+  }
+  PyEval_RestoreThread(state);
+  return has_memory ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
 template <class Call, void (*Kernels::*kKernel)(const Layer&, const Call&, int)>
@@ -140,15 +159,18 @@ PyObject* run(PyObject*, PyObject* arguments) {
     return PyErr_Format(PyExc_ValueError, "whiten: not a layer");
   std::memcpy(&prepared, PyBytes_AS_STRING(bytes), sizeof prepared);
   if (!Fields(fields).parse(call)) return nullptr;
-  bool has_memory = true;
-  PyThreadState* const state = PyEval_SaveThread();
-  try {
-    (prepared.kernels->*kKernel)(prepared.layer, call, threads);
-  } catch (const std::bad_alloc&) {
-    has_memory = false;
-  }
-  PyEval_RestoreThread(state);
-  return has_memory ? Py_NewRef(Py_None) : PyErr_NoMemory();
+  return without_gil([&] { (prepared.kernels->*kKernel)(prepared.layer, call, threads); });
+}
+
+PyObject* roots(PyObject*, PyObject* arguments) {
+  const char* name;
+  int threads;
+  PyObject* fields;
+  Roots call = {};
+  if (!PyArg_ParseTuple(arguments, "siO!", &name, &threads, &PyTuple_Type, &fields)) return nullptr;
+  const Kernels* const kernels = kernels_for(name);
+  if (!kernels || !Fields(fields).parse(call)) return nullptr;
+  return without_gil([&] { kernels->roots(call, threads); });
 }
 
 PyObject* supported(PyObject*, PyObject*) {
@@ -178,6 +200,8 @@ PyMethodDef methods[] = {
     {"prepare", prepare, METH_VARARGS, "Takes an instruction set, and a tuple of the fields of a Layer."},
     {"forward", run<Forward, &Kernels::forward>, METH_VARARGS, kDoc},
     {"backward", run<Backward, &Kernels::backward>, METH_VARARGS, kDoc},
+    {"roots", roots, METH_VARARGS,
+     "Takes an instruction set, the threads, and a tuple of the fields of Roots."},
     {},
 };
 

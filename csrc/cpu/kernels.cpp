@@ -2,12 +2,13 @@
 #include "kernels.h"
 
 #include "pipeline.h"
+#include "roots.h"
 
 #define WHITEN_JOIN(name, lanes) name##lanes
 #define WHITEN_TABLE(lanes) WHITEN_JOIN(kKernels, lanes)
 
 namespace whiten::cpu {
 
-const Kernels WHITEN_TABLE(WHITEN_LANES) = {forward, backward};
+const Kernels WHITEN_TABLE(WHITEN_LANES) = {forward, backward, roots};
 
 }  // namespace whiten::cpu

@@ -72,16 +72,23 @@ struct Forward {
 
 struct Backward {
   void *x, *dy, *dx;
-  void*
-      gated;  // for dy ⊙ act′(z), laid out as dx is. It may be dx, and is absent if no later stage reads it.
+  void* gated;  // for dy ⊙ act′(z), laid out as dx is. It may be dx, or absent if no later stage reads it.
   float *state, *weight, *bias, *dweight, *dbias, *sums, *total, *B;
   int64_t dy_strides[3];
+};
+
+// out = Qᵀ diag(values^(1/degree)) Q for `count` matrices, or its gradient if that of `out` is given.
+struct Roots {
+  int64_t count, n;
+  int degree;  // 2, or negative
+  float *values, *Q, *gradient, *out;
 };
 
 // Each gives the same bits whenever it is given the same number of threads.
 struct Kernels {
   void (*forward)(const Layer&, const Forward&, int threads);
   void (*backward)(const Layer&, const Backward&, int threads);
+  void (*roots)(const Roots&, int threads);
 };
 
 // By the number of floats in a vector.

@@ -168,6 +168,15 @@ WHITEN_NOINLINE void evaluate(Matrix out, const Sum& sum, Job job, bool symmetri
 
 void evaluate_symmetric(Matrix out, const Sum& sum, Job job) { evaluate(out, sum, job, true); }
 
+// Calls visit(i, j) for each entry of an n × n matrix.
+template <class Visit>
+void for_each_entry(int64_t n, const Visit& visit) {
+  for (int64_t i = 0; i < n; ++i) {
+#pragma omp simd
+    for (int64_t j = 0; j < n; ++j) visit(i, j);
+  }
+}
+
 void add_to_diagonal(Matrix matrix, int64_t n, float value) {
   for (int64_t i = 0; i < n; ++i) *matrix.at(i, i) += value;
 }

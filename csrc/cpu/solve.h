@@ -37,15 +37,6 @@ struct Group {
   Chain chain;
 };
 
-// Calls visit(i, j) for each entry of an n × n matrix.
-template <class Visit>
-void for_each_entry(int64_t n, const Visit& visit) {
-  for (int64_t i = 0; i < n; ++i) {
-#pragma omp simd
-    for (int64_t j = 0; j < n; ++j) visit(i, j);
-  }
-}
-
 double trace_of(Matrix matrix, int64_t n) {
   double trace = 0;
   for (int64_t i = 0; i < n; ++i) trace += *matrix.at(i, i);

@@ -1,6 +1,8 @@
 """Matrix roots and the polar factor, by eigendecomposition and by the iterations that a GPU takes."""
 
+import os
 from functools import partial
+from unittest import mock
 
 import oracle
 import pytest
@@ -16,12 +18,16 @@ def directly(function):
     return function
 
 
+def portably(function):
+    return mock.patch.dict(os.environ, WHITEN_BACKEND="portable")(lambda a: function(a))
+
+
 def without_waiting(function):
     """No branch can depend on the values under vmap, so the function takes a GPU's route."""
     return lambda a: torch.vmap(function)(a[None])[0]
 
 
-each_route = pytest.mark.parametrize("route", [directly, without_waiting])
+each_route = pytest.mark.parametrize("route", [directly, portably, without_waiting])
 each_power = pytest.mark.parametrize("power", ROOTS)
 
 
@@ -57,10 +63,31 @@ def test_value_and_gradient(route, power, shape):
     assert_same_with_gradient(route(ROOTS[power]), lambda a: by_eigh((a + a.mT) / 2, power), a, 1e-5)
 
 
-def test_a_large_matrix():
-    identity = torch.eye(512)
-    assert oracle.error(inv_sqrt(identity), identity) < 1e-6
-    assert_same_with_gradient(inv_sqrt, lambda a: by_eigh((a + a.mT) / 2, -0.5), positive_definite(520), 1e-5)
+@pytest.mark.parametrize("shape", [(5,), (3, 19), (67,), (2, 130), (515,)], ids=str)
+@pytest.mark.parametrize("route", [directly, portably])
+def test_the_root_and_its_gradient_are_exactly_symmetric(route, shape):
+    a = positive_definite(*shape).requires_grad_()
+    found = route(sqrt)(a)
+    (gradient,) = torch.autograd.grad(found, a, torch.randn_like(a))
+    assert torch.equal(found, found.mT) and torch.equal(gradient, gradient.mT)
+
+
+@pytest.mark.parametrize("route", [directly, portably])
+@pytest.mark.parametrize("size", [2, 5, 70])
+def test_an_infinite_gradient_stays_with_its_matrix(route, size):
+    a, direction = positive_definite(3, size).requires_grad_(), torch.randn(3, size, size)
+    root = route(inv_sqrt)(a)
+    (expected,) = torch.autograd.grad(root, a, direction, retain_graph=True)
+    direction[1, 0, 0] = torch.inf
+    (found,) = torch.autograd.grad(root, a, direction)
+    assert torch.equal(found[::2], expected[::2]) and not found[1].isfinite().all()
+
+
+@pytest.mark.parametrize("route", [directly, portably])
+def test_a_large_matrix(route):
+    identity, root = torch.eye(512), route(inv_sqrt)
+    assert oracle.error(root(identity), identity) < 1e-6
+    assert_same_with_gradient(root, lambda a: by_eigh((a + a.mT) / 2, -0.5), positive_definite(520), 1e-5)
 
 
 @each_route

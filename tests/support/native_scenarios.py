@@ -258,8 +258,31 @@ def rounding():
         torch.testing.assert_close(layer(x), expected, rtol=0, atol=0, equal_nan=True)
 
 
+def roots():
+    """Matrices that end inside a vector or a block, a strided gradient, and both ways to share out."""
+    for count, size, p in [
+        (1, 1, 1),
+        (2, 2, 2),
+        (300, 5, 2),
+        (2, 16, 3),
+        (15, 45, 4),
+        (1, 131, 2),
+        (3, 104, -2),
+    ]:
+        factor, direction = torch.randn(count, size, 3 * size), torch.randn(count, size, size).mT
+        a = (factor @ factor.mT).requires_grad_()
+        values, V = torch.linalg.eigh((a.double() + a.mT) / 2)
+        with threads(2):
+            found = whiten.functional.sqrt(a) if p < 0 else whiten.functional.inv_root(a, p)
+            results = [
+                (y, *torch.autograd.grad(y, a, direction.to(y.dtype)))
+                for y in (found, V * values.pow(-1 / p).unsqueeze(1) @ V.mT)
+            ]
+        assert all(oracle.error(ours, exact) < 1e-5 for ours, exact in zip(*results, strict=True))
+
+
 # The edges of these lie elsewhere for each vector width. Those of the others are the same for all.
-BY_WIDTH = [recurrence, streaming, in_place, lines, some_gradients, exact_moments, wide_groups, halves]
+BY_WIDTH = [recurrence, streaming, in_place, lines, some_gradients, exact_moments, wide_groups, halves, roots]
 OTHERS = [bands, wide_bands, long_sums, polynomials, solvers, rounding]
 SCENARIOS = BY_WIDTH + OTHERS
 

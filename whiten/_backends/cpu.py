@@ -7,9 +7,11 @@ import itertools
 import os
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from .._core import compat
 from .._core.operands import MOST_MOMENTUM, Needs
 from .._core.problem import Geometry, Problem, Source
 from .._core.stages import Call, Refusal, Stage, Stages, State, Step
@@ -179,6 +181,17 @@ class _Kernels:
             return
         if os.environ.get("THP_MEM_ALLOC_ENABLE") != "0":
             self._extension.advise_huge_pages(output.data_ptr(), output.nbytes)
+
+
+def root(values: np.ndarray, V: Tensor, degree: int, gradient: Tensor | None = None) -> Tensor:
+    """V values^(1/degree) Vᵀ in float32, or its gradient, given that of the result."""
+    extension, instruction_set = choice()
+    eigenvalues, Q = torch.from_numpy(np.ascontiguousarray(values, np.float32)), V.mT.contiguous()
+    gradient = None if gradient is None else compat.written_out(gradient).contiguous()
+    size, out = Q.shape[-1], torch.empty_like(Q)
+    fields = values.size // size, size, degree, *_addresses((eigenvalues, Q, gradient, out))
+    extension.roots(instruction_set, torch.get_num_threads(), fields)
+    return out
 
 
 def _may_narrow(problem: Problem) -> bool:

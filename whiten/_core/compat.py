@@ -131,6 +131,11 @@ def has_memory(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and _has_storage(tensor)
 
 
+def host_may_look(tensor: Tensor) -> bool:
+    """Whether a branch on the tensor's values costs no wait, and breaks no trace or transform."""
+    return tensor.is_cpu and is_plain_eager() and has_memory(tensor)
+
+
 _is_unwritten_zero = _private("_is_zerotensor", lambda tensor: tensor.numel() and not tensor.data_ptr())
 
 

@@ -5,14 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from .._core import checks, route
+from .._core import checks, compat, route
 from .._core.operands import Buffers, Hyperparameters
 from .._core.problem import Recipe, Source
 from .._solvers.newton_schulz import NewtonSchulz
 from .._solvers.schedule import SCALED
 from . import spectral
 from .iterative import frobenius_norm, is_definite
-from .roots import host_may_look, widened
+from .roots import widened
 
 _RESOLVED = 1e-3  # the smallest singular value, over the norm, that a float32 X Xᵀ holds
 # While a few directions hold most of the norm, more steps would let their rounding turn the small ones.
@@ -43,7 +43,11 @@ def orthogonalize(a: Tensor, *, rtol: float | None = None) -> Tensor:
     X = widened(a.mT if tall else a)
     X = (X / frobenius_norm(X.detach())).reshape(-1, *X.shape[-2:])
     kernels_win = rtol >= _RESOLVED and X.dtype == torch.float32 and X.shape[1] <= 64
-    Q = _by_eigenpairs(X, rtol, a.dtype) if host_may_look(a) and not kernels_win else _by_whitening(X, rtol)
+    Q = (
+        _by_eigenpairs(X, rtol, a.dtype)
+        if compat.host_may_look(a) and not kernels_win
+        else _by_whitening(X, rtol)
+    )
     return (Q.mT if tall else Q).to(a.dtype).contiguous().view(a.shape)
 
 

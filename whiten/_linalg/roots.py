@@ -33,11 +33,6 @@ def inv_root(a: Tensor, p: int) -> Tensor:
     return _root(a, -checks.integer("p", p, 1), None)
 
 
-def host_may_look(a: Tensor) -> bool:
-    """Whether a branch on the values of `a` costs no wait, and breaks no trace or transform."""
-    return a.is_cpu and compat.is_plain_eager() and compat.has_memory(a)
-
-
 def widened(a: Tensor) -> Tensor:
     return a.to(working_dtype(a, torch.promote_types(a.dtype, torch.float32)))
 
@@ -50,7 +45,7 @@ def _root(a: Tensor, degree: int, T: int | None) -> Tensor:
     T = None if T is None else checks.integer("T", T, 0, MAX_T)
     if a.numel() == 0:
         return a.clone()
-    on_host = host_may_look(a)
+    on_host = compat.host_may_look(a)
     if on_host and T is None and spectral.is_small(a) and a.element_size() >= 4:
         return spectral.root(a, degree, a.dtype)  # in NumPy, which neither autocast nor TF32 reaches
     wide = widened(a)

@@ -1,7 +1,7 @@
 """Matrix roots by eigendecomposition, which on a CPU costs as much as six products.
 
-All but the large products run in NumPy, whose calls cost a third of PyTorch's. On small matrices that is
-most of the time.
+The CPU extension takes the products in float32. All else but large products runs in NumPy, whose calls cost a
+third of PyTorch's. On small matrices that is most of the time.
 """
 
 import math
@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import _backends
+from .._backends import cpu
 from .._core import compat
 from .._core.precision import working_dtype
 from .._solvers.matrices import add_symmetric
@@ -93,45 +95,52 @@ def symmetric_product(left: Any, right: Any) -> Tensor:
     return product
 
 
+@np.errstate(all="ignore")  # a gradient may be infinite, as under a GradScaler
+def _portable_root(values: np.ndarray, V: Any, degree: int, gradient: Any = None) -> Tensor:
+    """As `cpu.root`, in any dtype."""
+    r: Any = values ** (1 / (degree if gradient is None else abs(degree)))
+    if is_small(V) and (gradient is None or compat.has_memory(gradient)):
+        V, gradient = V.numpy(), None if gradient is None else gradient.numpy(force=True)
+    else:
+        r = torch.from_numpy(r)
+    rows, columns, transposed = r[..., :, None], r[..., None, :], _transposed(V)
+    if gradient is None:
+        return symmetric_product(V * columns, V)
+    # With r = λ^(1/p), the divided difference of the root is 1/(rᵢ + rⱼ), and that of the inverse root is
+    # −1/(rᵢ rⱼᵖ + … + rᵢᵖ rⱼ). Neither has a pole at λᵢ = λⱼ.
+    divisor = 1 if degree == -1 else rows + columns
+    for power in range(2, -degree):
+        divisor = divisor * rows + columns**power
+    if V.shape[-1] < _LARGE:
+        rotated = transposed @ gradient @ V
+    else:
+        rotated = symmetric_product(transposed @ gradient.lerp(gradient.mT, 0.5), transposed)
+    rotated /= divisor if degree > 0 else divisor * -rows * columns
+    return symmetric_product(V @ rotated, V)
+
+
 class _Root(torch.autograd.Function):
     """V values^(1/degree) Vᵀ as a function of `a`, differentiated at the positive eigenvalues `floored`."""
 
     @staticmethod
-    def forward(ctx: Any, a: Tensor, values: np.ndarray, floored: np.ndarray, V: Any, degree: int) -> Tensor:
+    def forward(
+        ctx: Any, a: Tensor, values: np.ndarray, floored: np.ndarray, V: Tensor, degree: int
+    ) -> Tensor:
+        native = V.dtype is torch.float32 and _backends.mode() != "portable" and cpu.choice().extension
+        products = cpu.root if native else _portable_root
         ctx.save_for_backward(a, V)
-        ctx.values, ctx.degree = floored, degree
-        roots: Any = values[..., None, :] ** (1 / degree)
-        V, roots = (V.numpy(), roots) if is_small(V) else (V, torch.from_numpy(roots))
-        return symmetric_product(V * roots, V)
+        ctx.rest = products, floored, degree
+        return products(values, V, degree)
 
     @staticmethod
-    @np.errstate(all="ignore")  # a gradient may be infinite, as under a GradScaler
-    def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:
-        (a, V), degree = ctx.saved_tensors, ctx.degree
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        (a, V), (products, values, degree) = ctx.saved_tensors, ctx.rest
         if torch.is_grad_enabled():  # eigenvectors have no derivative at repeated eigenvalues
             wide = a.to(working_dtype(a, a.dtype))
             (da,) = torch.autograd.grad(iterative.root(wide, degree, a.dtype), a, grad, create_graph=True)
-            return da, None, None, None, None
-        r = ctx.values ** (1 / abs(degree))
-        if is_small(V) and compat.has_memory(grad):
-            grad, V = grad.numpy(force=True), V.numpy()
         else:
-            r = torch.from_numpy(r)
-        # With r = λ^(1/p), the divided difference of the root is 1/(rᵢ + rⱼ), and that of the inverse root is
-        # −1/(rᵢ rⱼᵖ + … + rᵢᵖ rⱼ). Neither has a pole at λᵢ = λⱼ.
-        rows, columns, transposed = r[..., :, None], r[..., None, :], _transposed(V)
-        divisor = 1 if degree == -1 else rows + columns
-        for power in range(2, -degree):
-            divisor = divisor * rows + columns**power
-        if degree < 0:
-            divisor *= -rows
-            divisor = divisor * columns
-        if V.shape[-1] < _LARGE:
-            rotated = transposed @ grad @ V
-        else:
-            rotated = symmetric_product(transposed @ grad.lerp(grad.mT, 0.5), transposed)
-        rotated /= divisor
-        return symmetric_product(V @ rotated, V), None, None, None, None
+            da = (products if compat.has_memory(grad) else _portable_root)(values, V, degree, grad)
+        return da, None, None, None, None
 
 
 from_eigenpairs = compat.direct_apply(_Root)
