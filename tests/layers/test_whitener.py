@@ -153,7 +153,12 @@ def test_one_query_and_the_export(options):
 
 def test_a_long_input_is_projected_in_blocks():
     x = data(100_000)
-    assert oracle.error(Whitener(method="pca", n_components=2).fit(x)(x), exact(x, "pca")[:, :2]) < 1e-5
+    whitener, expected = Whitener(method="pca", n_components=2).fit(x), exact(x, "pca")[:, :2]
+    assert oracle.error(whitener(x), expected) < 1e-5
+    assert oracle.error(whitener(x.clone().requires_grad_()), expected) < 1e-5
+    maps = x.view(100, 1000, -1).mT
+    assert oracle.error(whitener(maps), expected.reshape(100, 1000, 2).swapaxes(1, 2)) < 1e-5
+    assert oracle.error(whitener(maps.half()), whitener(maps.half().float())) < 1e-3
 
 
 def test_fit_starts_anew_and_arguments_may_change_afterwards():
@@ -490,6 +495,11 @@ def test_copies_traces_compiles_and_exports(n_components):
         torch.export.export(model, (x,)).module(),
     ):
         assert oracle.error(other(x), model(x)) < 1e-5
+    there_and_back = lambda x: model[0].inverse_transform(model[0].transform(x))  # noqa: E731
+    assert (
+        oracle.error(torch.compile(there_and_back, fullgraph=True, backend="eager")(x), there_and_back(x))
+        < 1e-5
+    )
     model[0].partial_fit(2 * x)
     assert oracle.error(torch.compile(model, backend="eager")(x), model(x)) < 1e-5
 

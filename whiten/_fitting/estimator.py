@@ -93,8 +93,6 @@ class Transformer:
 
     def _framed(self, y: Any, x: Any) -> Any:
         """The output for x in the container that `set_output` or scikit-learn's `set_config` asks for."""
-        if isinstance(y, Tensor):
-            return y
         everywhere = (
             sys.modules["sklearn"].get_config()["transform_output"] if "sklearn" in sys.modules else None
         )

@@ -83,8 +83,6 @@ class Decorrelation(Whitening):
     def _before(self, recipe: Recipe, x: Tensor, weight: Tensor | None) -> Tensor | None:
         if self._replaced_meta:  # whoever assigned the tensors has finished
             self._replaced_meta.clear()
-        if self._replaced_meta:
-            self._replaced_meta.clear()
         if recipe.source is Source.RUNNING:
             if torch.compiler.is_compiling() and compat.is_exporting():
                 self._refresh_for_export()

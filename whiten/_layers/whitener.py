@@ -256,16 +256,19 @@ class Whitener(Transformer, nn.Module):
     def transform(self, x: Any) -> Any:
         """Calls the module on scikit-learn's terms: an array has two axes or more, and `set_output` holds."""
         y = self(x)
-        if not isinstance(y, Tensor | fx.Proxy) and y.ndim == 1:
+        if isinstance(y, (Tensor, fx.Proxy)):  # a tuple, which older compilers can trace
+            return y
+        if y.ndim == 1:
             raise ValueError(
                 "Reshape your data to (1, C), or call the Whitener itself, which takes one sample"
             )
-        return y if isinstance(y, fx.Proxy) else self._framed(y, x)
+        return self._framed(y, x)
 
     def inverse_transform(self, y: Any) -> Any:
         """The input that gives `y`, less what it held along directions that were dropped or not kept."""
         self._check_is_fitted()
-        if containers.are_names(labels := containers.labels_of(y)) and self.channel_axis not in (0, -2):
+        labels = () if isinstance(y, Tensor) else containers.labels_of(y)
+        if labels and containers.are_names(labels) and self.channel_axis not in (0, -2):
             names = tuple(self.get_feature_names_out())
             containers.check_labels(labels, names if set(names) == set(labels) else ())
         return self._map(y, self.inverse_matrix, inverse=True)
@@ -279,7 +282,7 @@ class Whitener(Transformer, nn.Module):
         return shift, self.matrix @ (shift - self._origin())
 
     def _map(self, given: Any, matrix: Tensor, inverse: bool) -> Any:
-        x = containers.as_tensor(containers.unwrap(given))
+        x = containers.as_tensor(given if isinstance(given, Tensor) else containers.unwrap(given))
         single = x.dim() == 1
         x = x[None] if single else x
         axis = checks.input_axis(x, 1 if single else self.channel_axis)
@@ -379,8 +382,16 @@ _solve_uncompiled = compat.never_compiled(Whitener._solve_anew)  # whose first c
 
 def _project(rows: Tensor, shift: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
     """matrix (x − shift) + bias along the last axis, onto another number of channels."""
-    if compat.is_plain_eager() and rows.is_cpu and rows.numel() > _BLOCK and len(rows) > 1:
-        blocks = rows.split(max(_BLOCK * len(rows) // rows.numel(), 1))
-        return torch.cat([_project(block, shift, matrix, bias) for block in blocks])
     dtype = working_dtype(rows, matrix.dtype)
-    return F.linear(rows.to(dtype) - shift, matrix.to(dtype), bias.to(dtype)).to(rows.dtype)
+    matrix, bias = matrix.to(dtype), bias.to(dtype)
+    if not (compat.host_may_look(rows) and rows.numel() > _BLOCK) or rows.requires_grad:
+        return F.linear(rows.to(dtype) - shift, matrix, bias).to(rows.dtype)
+    # One buffer serves all blocks, since faulting in new memory for each takes as long as its product.
+    step = max(_BLOCK * len(rows) // rows.numel(), 1)
+    centred, y = (
+        rows.new_empty(step, *rows.shape[1:], dtype=dtype),
+        rows.new_empty(*rows.shape[:-1], len(bias)),
+    )
+    for block, out in zip(rows.split(step), y.split(step), strict=True):
+        out.copy_(F.linear(torch.sub(block, shift, out=centred[: len(block)]), matrix, bias))
+    return y
