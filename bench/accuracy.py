@@ -1,6 +1,7 @@
 """How well the layers whiten, and how exactly. Each study gives one table of the manual."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -38,4 +39,5 @@ def main(argv: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # by which a scheduler interrupts a job
     main(sys.argv[1:])

@@ -173,6 +173,36 @@ PyObject* roots(PyObject*, PyObject* arguments) {
   return without_gil([&] { kernels->roots(call, threads); });
 }
 
+// As `checksum` in whiten/_statistics/running.py.
+template <class Float>
+int64_t sum_of_bits(const Float* values, int64_t count) {
+  uint32_t sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (int64_t i = 0; i < count; ++i) {
+    const float value = values[i];
+    uint32_t bits;
+    std::memcpy(&bits, &value, sizeof bits);
+    sum += bits;
+  }
+  return static_cast<int32_t>(sum);
+}
+
+PyObject* has_checksum(PyObject*, PyObject* arguments) {
+  long groups, entries;
+  int in_double;
+  unsigned long cov, power, checksum;
+  if (!PyArg_ParseTuple(arguments, "llpkkk", &groups, &entries, &in_double, &cov, &power, &checksum))
+    return nullptr;
+  for (int64_t g = 0; g < groups; ++g) {
+    const int64_t of_cov = in_double ? sum_of_bits(reinterpret_cast<double*>(cov) + g * entries, entries)
+                                     : sum_of_bits(reinterpret_cast<float*>(cov) + g * entries, entries);
+    if (of_cov + sum_of_bits(reinterpret_cast<float*>(power) + g, 1) !=
+        reinterpret_cast<int64_t*>(checksum)[g])
+      Py_RETURN_FALSE;
+  }
+  Py_RETURN_TRUE;
+}
+
 PyObject* supported(PyObject*, PyObject*) {
   PyObject* names = PyList_New(kSupported.size());
   for (size_t i = 0; names && i < kSupported.size(); ++i) {
@@ -197,6 +227,7 @@ PyMethodDef methods[] = {
     {"supported", supported, METH_NOARGS,
      "The instruction sets that this processor can run, narrowest first."},
     {"advise_huge_pages", advise_huge_pages, METH_VARARGS, "Takes an address and a length in bytes."},
+    {"has_checksum", has_checksum, METH_VARARGS, "Whether running statistics still have their checksum."},
     {"prepare", prepare, METH_VARARGS, "Takes an instruction set, and a tuple of the fields of a Layer."},
     {"forward", run<Forward, &Kernels::forward>, METH_VARARGS, kDoc},
     {"backward", run<Backward, &Kernels::backward>, METH_VARARGS, kDoc},

@@ -285,6 +285,16 @@ def test_replayed_graphs_that_train_and_evaluate():
         assert oracle.error(y, expected(model)) < 2e-3
 
 
+@pytest.mark.parametrize("kind", [whiten.IterNorm, whiten.ZCANorm])
+@pytest.mark.parametrize(("name", "factor"), [("running_cov", 2.0), ("running_power", 0.5)])
+def test_a_change_of_the_last_entry_alone_is_seen(kind, name, factor):
+    model = used(kind)
+    before = model(FRESH)
+    model[0].get_buffer(name).data.view(-1)[-1] *= factor
+    assert_current(model, call)
+    assert oracle.error(model(FRESH), before) > 1e-2
+
+
 def test_looking_changes_nothing_and_solves_once():
     looked_at, other = train(used()), train(train(new(), 1.0))
     assert torch.equal(looked_at.eval()(FRESH), other.eval()(FRESH))

@@ -26,6 +26,7 @@ _WIDEST_COVARIANCE = 1024
 _ALWAYS_MAPPED = 32 << 20  # bytes; from here on, malloc maps new pages for every tensor
 _MOST_AMPLIFICATION = 20.0  # of float32's rounding by a float64 solver's W, in a pass that stays in float32
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_CHECKSUMMED = [(cov, torch.float32, torch.int64) for cov in (torch.float32, torch.float64)]
 _ACTIVATIONS = {"": 0, "relu": 1, "silu": 2}
 _SECTIONS = ("shift", "delta", "count", "K", "tau", "products", "M", "P", "W", "s")
 _BLAS_IS_FASTER = Refusal("BLAS is faster for groups of this size", is_fallback=False)
@@ -192,6 +193,20 @@ def root(values: np.ndarray, V: Tensor, degree: int, gradient: Tensor | None = N
     fields = values.size // size, size, degree, *_addresses((eigenvalues, Q, gradient, out))
     extension.roots(instruction_set, torch.get_num_threads(), fields)
     return out
+
+
+def has_checksum(cov: Tensor, power: Tensor, checksum: Tensor) -> bool:
+    """False also for tensors that it cannot address. PyTorch would take longer than a small layer does."""
+    extension, groups, tensors = choice().extension, checksum.numel(), (cov, power, checksum)
+    if extension is None or (cov.dtype, power.dtype, checksum.dtype) not in _CHECKSUMMED:
+        return False
+    for t in tensors:
+        if not (type(t) is Tensor and t.is_cpu and t.is_contiguous() and t.data_ptr()) or t.is_neg():
+            return False
+    entries, in_double = cov.numel() // groups, cov.dtype is torch.float64
+    return power.numel() == groups and extension.has_checksum(
+        groups, entries, in_double, *_addresses(tensors)
+    )
 
 
 def _may_narrow(problem: Problem) -> bool:

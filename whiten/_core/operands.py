@@ -22,7 +22,8 @@ class Hyperparameters(NamedTuple):
 
     def for_items_of(self, positions: int) -> "Hyperparameters":
         """An image's or a sequence's positions are alike, so it earns only so much, however many it has."""
-        return Hyperparameters(*self[:4], min(self.per_sample, _MOST_PER_ITEM / positions), self.warmup)
+        most = _MOST_PER_ITEM / positions
+        return self if self.per_sample <= most else Hyperparameters(*self[:4], most, self.warmup)
 
     def share(self, samples: Tensor, batches: Tensor | None) -> Tensor:
         """The weight in the running statistics of a batch of `samples`, after `batches` earlier ones."""

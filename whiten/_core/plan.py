@@ -9,7 +9,6 @@ from torch import Tensor
 
 from .. import _backends
 from .._statistics import published
-from .layout import positions_per_item
 from .operands import Buffers, Gradients, Hyperparameters, Needs
 from .problem import Geometry, Problem
 from .stages import (
@@ -74,9 +73,8 @@ class Plan:
         x, y = geometry.layout.with_output(x) if stages[-1] is Stage.APPLY else (geometry.layout.fit(x)[0], x)
         call = Call(problem, geometry, sections, x, weight, bias, state.zero_() if zeroed else state)
         averaged = None if problem.buffers[1] else buffers.matrix  # which no back end sees
-        layout = geometry.layout
-        if hyper.per_sample and (positions := positions_per_item(layout.shape, layout.axis)) > 1:
-            hyper = hyper.for_items_of(positions)
+        if hyper.per_sample and geometry.positions > 1:
+            hyper = hyper.for_items_of(geometry.positions)
         call.y, call.hyper = y, hyper
         call.buffers = buffers if averaged is None else buffers._replace(matrix=None)
         self._run(self._steps.get(None) or self._prepare(stages, None), call, None)

@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 import torch
 
 from .._solvers.base import Shapes, Solver
-from .layout import Layout, Strides, alignment
+from .layout import Layout, Strides, alignment, positions_per_item
 
 SHIFT_SAMPLES = 16  # evenly spaced samples, whose mean is the shift: one alone could be an outlier
 TILE = 64  # channels in a kernel's tile, and the largest group that one program solves alone
@@ -108,6 +108,7 @@ class Geometry(NamedTuple):
     layout: Layout
     strides: Strides  # of x, merged
     samples: int  # m, on this rank
+    positions: int  # of those, in each image or sequence
     form: Form
 
 
@@ -125,7 +126,7 @@ def geometry_of(shape: tuple[int, ...], given: tuple[int, ...], axis: int, group
         sample_tiles=-(-samples // TILE) if samples * groups < layout.channels else 0,
         oversized=max(samples, *strides) > LARGEST_SIZE,
     )
-    return Geometry(layout, strides, samples, form)
+    return Geometry(layout, strides, samples, positions_per_item(shape, layout.axis), form)
 
 
 @dataclasses.dataclass(frozen=True)

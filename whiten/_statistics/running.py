@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._backends import cpu
 from .._core import compat, operators
 from .._solvers.base import Solver
 from . import activity, ridge
@@ -77,7 +78,9 @@ def refresh_unseen(running: Running, solver: Solver, eps: float) -> None:
 def _refresh_lazily(running: Running, solver: Solver, eps: float) -> None:
     """Spares an accelerator the wait while nothing has trained, and nothing has written to the statistics."""
     if running.cov.is_cpu:
-        return refresh(running, solver, eps)
+        if not cpu.has_checksum(running.cov, running.power, running.checksum):
+            refresh(running, solver, eps)
+        return
     known = activity.steps, running.cov.data_ptr(), *map(compat.write_count, running[2:4])
     if activity.replayed or _compared.get(running.checksum) != known:
         refresh(running, solver, eps)
