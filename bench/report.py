@@ -98,6 +98,24 @@ def verdicts(machines: Sequence[Machine]) -> Iterator[str]:
             yield from sources
 
 
+def profiles(machines: Sequence[Machine]) -> Iterator[str]:
+    """Where IterNorm's time goes, in the cases whose target it does not meet."""
+    for machine in machines:
+        unmet = targets.unmet(machine.device_type, machine.rows)
+        names = [f"iternorm, {key[1]}" for key in unmet if key[::2] == ("layers", "iternorm")]
+        names += [f"{key[1]}, IterNorm {key[3]}" for key in unmet if key[::2] == ("networks", "IterNorm")]
+        found = {name: [row for row in about("profile", machine.rows) if row.case == name] for name in names}
+        if lines := [[name, _largest_parts(rows)] for name, rows in found.items() if rows]:
+            yield markdown.table(["Profile", "Share of the time"], lines)
+            yield from machine.sources(row.key for rows in found.values() for row in rows)
+
+
+def _largest_parts(rows: Iterable[Row]) -> str:
+    shares = {row.labels["Part"]: float(row.figures["Share"]) for row in rows if row.labels["Part"] != "all"}
+    largest = sorted((part for part in shares if shares[part] >= 0.02), key=lambda part: -shares[part])
+    return "; ".join(f"{re.sub(r'^(aten::|whiten: )', '', part)} {shares[part]:.0%}" for part in largest)
+
+
 def headline_rows(machine: Machine) -> list[Row]:
     names = cases.HEADLINE.get(machine.device_type, ())
     return [row for name in names for row in about("layers", machine.rows) if row.case == name]
@@ -118,6 +136,7 @@ _FUNCTIONS = partial(abridged, without=["Baseline"])
 SECTIONS: dict[str, Callable[[Sequence[Machine]], Iterable[str]]] = {
     "chart": headline,
     "targets": verdicts,
+    "profiles": profiles,
     "networks": partial(section, topics=["networks"], shape=network_ratios),
     "overhead": partial(section, topics=["overhead", "layer_alone"], shape=_STEP),
     "layers": partial(section, topics=["layers"], shape=layer_times),
@@ -130,7 +149,7 @@ def fill(page: str, machines: Sequence[Machine]) -> str:
     def generate(match: re.Match[str]) -> str:
         opening, name, closing = match.groups()
         blocks = list(SECTIONS[name](machines) if name in SECTIONS else section(machines, [name], list, ()))
-        if not blocks:
+        if not blocks and name not in SECTIONS:
             raise ValueError(f"no record has rows about {name!r}, and it is none of: {' '.join(SECTIONS)}")
         return "\n\n".join([opening, *blocks, closing])
 

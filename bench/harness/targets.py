@@ -94,6 +94,12 @@ def is_decided(device_type: str, key: Key, figure: Figure) -> bool:
     return bool(own) and all(target.verdict(figure) != "undecided" for target in own)
 
 
+def unmet(device_type: str, rows: Iterable[Row]) -> list[Key]:
+    """The rows that miss a target, or leave it undecided."""
+    own = ((row, target) for row in rows for target in TARGETS.get(device_type, ()) if row.key in target.keys)
+    return [r.key for r, t in own if t.figure in r.figures and t.verdict(r.figures[t.figure]) != "met"]
+
+
 def verdicts(device_type: str, rows: Iterable[Row]) -> list[Row]:
     """A row for each target, with the worst of its figures. One miss is a miss, whatever was not run."""
     measured = {(row.key, title): figure for row in rows for title, figure in row.figures.items()}

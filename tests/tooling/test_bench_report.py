@@ -21,6 +21,14 @@ def store(folder, date, cases, **head):
     for case, speed_up in cases.items():
         measured = {"Both": Figure(1, "s", quartiles=(1, 1)), "Speed-up": Figure(speed_up, "×")}
         record.rows.append(Row("layers", {"Case": case, "Variant": "iternorm"}, measured))
+        for part, share in {
+            "whiten: apply": 0.3,
+            "whiten: solve": 0.69,
+            "aten::empty": 0.01,
+            "all": 1,
+        }.items():
+            labels = {"Profile": f"iternorm, {case}", "Part": part}
+            record.rows.append(Row("profile", labels, {"Share": Figure(share, "%")}))
     record.write(folder / f"{len(cases)}-{date}.json")
 
 
@@ -33,6 +41,12 @@ def test_the_newest_figures_of_each_case_are_shown_with_their_source_and_no_rehe
     assert "| ≥40× | not run |" in page
     assert re.findall(r"--seconds (\d+)", page) == ["2031", "2030"]
     assert page.startswith("Before\n") and page.endswith("\nAfter\n") and "\nold\n" not in page
+
+
+def test_only_a_missed_target_has_its_profile_shown(tmp_path):
+    store(tmp_path, "2030", {"256x512": 5, "256x2048": 90})
+    page = report.fill(PAGE("profiles"), report.published(tmp_path))
+    assert "| iternorm, 256x512 | solve 69%; apply 30% |" in page and "256x2048" not in page
 
 
 def test_each_machine_has_its_own_figures(tmp_path):
