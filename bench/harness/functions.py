@@ -5,7 +5,9 @@ A case is named like `inv_sqrt,64x256x256`. Everything is float32.
 
 import os
 import re
+import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -137,12 +139,19 @@ def contest(name: str, device: torch.device) -> Contest:
     return CONTESTS[function](shape, device)
 
 
+def _after_a_rest() -> AbstractContextManager[None]:
+    """NumPy's threads and PyTorch's each spin for a while after a call, on the cores that the other needs."""
+    time.sleep(0.2)
+    return nullcontext()
+
+
 def measure(name: str, device: torch.device, seconds: float, show: Callable[[str], None]) -> Row:
     show("warming up")
     baseline, theirs, ours, error = contest(name, device)
     works = {"theirs": theirs, "ours": ours}
     errors = {side: Figure(error(work()), "error") for side, work in works.items()}
-    samples = timing.interleave(works, device, seconds=seconds, show=show)
+    settings = dict.fromkeys(works, _after_a_rest) if baseline == "scikit-learn" else None
+    samples = timing.interleave(works, device, seconds=seconds, settings=settings, show=show)
     figures = {
         "Baseline": Figure(baseline),
         "Its time": timing.median(samples["theirs"]),

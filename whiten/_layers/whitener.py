@@ -18,7 +18,7 @@ from .._statistics.ranks import group_name
 from . import symbolic
 
 _DEFAULTS = Settings()._asdict() | {"channel_axis": 1}  # of the arguments that a state dict holds
-_BLOCK = 1 << 19  # elements that a CPU projects at a time, so that their centred copy stays in the cache
+_BLOCK = 1 << 19  # elements that a thread projects at a time, so that their centred copy stays in the cache
 
 
 class Whitener(Transformer, nn.Module):
@@ -387,7 +387,7 @@ def _project(rows: Tensor, shift: Tensor, matrix: Tensor, bias: Tensor) -> Tenso
     if not (compat.host_may_look(rows) and rows.numel() > _BLOCK) or rows.requires_grad:
         return F.linear(rows.to(dtype) - shift, matrix, bias).to(rows.dtype)
     # One buffer serves all blocks, since faulting in new memory for each takes as long as its product.
-    step = max(_BLOCK * len(rows) // rows.numel(), 1)
+    step = min(max(_BLOCK * torch.get_num_threads() * len(rows) // rows.numel(), 1), len(rows))
     centred, y = (
         rows.new_empty(step, *rows.shape[1:], dtype=dtype),
         rows.new_empty(*rows.shape[:-1], len(bias)),
