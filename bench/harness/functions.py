@@ -5,7 +5,9 @@ A case is named like `inv_sqrt,64x256x256`. Everything is float32.
 
 import os
 import re
+import statistics
 import time
+import timeit
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -108,7 +110,15 @@ def _pca(times_fit: bool, shape: tuple[int, ...], device: torch.device) -> Conte
         return min(relative_error(y.T.cov(correction=correction), identity) for correction in (0, 1))
 
     works = (partial(pca.fit if times_fit else pca.fit(x).transform, x) for pca in (theirs, ours))
-    return Contest("scikit-learn", next(works), next(works), error)
+    return Contest("scikit-learn", _on_its_best_threads(next(works)), next(works), error)
+
+
+def _on_its_best_threads(work: timing.Work) -> timing.Work:
+    """NumPy and SciPy each have a pool of threads, which can make a call several times slower than none."""
+    from threadpoolctl import ThreadpoolController
+
+    alone = ThreadpoolController().wrap(limits=1, user_api="blas")(work)
+    return min(work, alone, key=lambda each: statistics.median(timeit.repeat(each, number=1)))
 
 
 CONTESTS: dict[str, Callable[[tuple[int, ...], torch.device], Contest]] = {
