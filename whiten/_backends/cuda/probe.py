@@ -100,7 +100,8 @@ class Probe(NamedTuple):
         They must let right kernels pass by a wide margin: the covariance is well conditioned, no result is
         near zero as a whole, and sums over the samples fit float16.
         """
-        problem, (layout, strides, samples, _) = self
+        problem, geometry = self
+        layout, strides, samples = geometry.layout, geometry.strides, geometry.samples
         groups, size, channels = problem.groups, problem.size, layout.channels
         generator = torch.Generator(problem.device).manual_seed(0)
         random = functools.partial(
