@@ -136,7 +136,7 @@ def test_fine_tuning_starts_from_the_weights_resumes_and_is_saved(images, tmp_pa
 
 def test_fine_tuning_keeps_the_layers_own_alpha_throughout(images, tmp_path, pretrained_flags):
     rates, alphas = rates_and_alphas(images, tmp_path, f"{pretrained_flags[0]} --steps 4")
-    assert rates == pytest.approx([5e-2, 5e-2, 5e-3, 5e-4]) and alphas == [whiten.SWBN().alpha] * 4
+    assert rates == pytest.approx([1e-3, 1e-3, 1e-4, 1e-5]) and alphas == [whiten.SWBN().alpha] * 4
 
 
 def test_the_networks_have_their_published_sizes():

@@ -36,7 +36,7 @@ RECIPES = {
     "imagenet": Recipe(256, 90, 450_360, (1 / 3, 2 / 3), 256, 224 / 256),
     "fine-tune": Recipe(32, None, 400, (1 / 2, 3 / 4), 224, 1, pretrained=True),
 }
-FINE_TUNE = {"model": "resnet18", "lr": 0.05, "calibration_images": 0}
+FINE_TUNE = {"model": "resnet18", "lr": 1e-3, "calibration_images": 0}
 QUICK = {"image_size": 32, "limit": 2000, "batch_size": 64, "steps": 60, "calibration_images": 256}
 
 
@@ -132,7 +132,7 @@ def _parser() -> RunParser:
     add(training, "--recipe", recipe_help)
     batch_help = "images per step, over all devices (default: 128, for imagenet 256, for fine-tune 32)"
     add(training, "--batch-size", batch_help, type=number(int, 2), metavar="N")
-    add(training, "--lr", "SGD's first rate", type=POSITIVE)
+    add(training, "--lr", "the first learning rate", type=POSITIVE)
 
     curve_help = "test images for evaluations along the run (default: all)"
     add(evaluation, "--curve-images", curve_help, type=number(int, 2), metavar="N")

@@ -1,4 +1,4 @@
-"""The experiment: train a classifier by SGD, from the start or from pretrained weights."""
+"""The experiment: train a classifier, from the start or from pretrained weights."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -33,9 +33,10 @@ class Classification(ScheduledRun):
             self.mean, self.std = (self.model.pretrained_cfg[name] for name in ("mean", "std"))
 
     def new_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
-        return torch.optim.SGD(
-            parameters, self.settings.lr, MOMENTUM, weight_decay=self.settings.weight_decay
-        )
+        rate, decay = self.settings.lr, self.settings.weight_decay
+        if self.recipe.pretrained:  # SGD fine-tunes timm's ResNet-18 far more slowly
+            return torch.optim.AdamW(parameters, rate, weight_decay=decay, fused=True)
+        return torch.optim.SGD(parameters, rate, MOMENTUM, weight_decay=decay)
 
     def rate_share(self, progress: float) -> float:
         return 0.1 ** sum(progress >= drop for drop in self.recipe.rate_drops)
