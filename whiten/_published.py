@@ -91,7 +91,7 @@ class PublishedSWBN(nn.Module):
         self,
         num_features: int,
         num_groups: int = 1,
-        alpha: float = 1e-5,
+        alpha: float = 1e-4,  # as in `whiten.SWBN`, so that their outputs can be compared
         eps: float = 1e-8,
         momentum: float = 0.05,
         affine: bool = True,

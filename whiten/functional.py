@@ -62,7 +62,7 @@ def swbn(
     eps: float = 1e-8,
     *,
     criterion: str = "kl",
-    alpha: float | Tensor = 1e-5,
+    alpha: float | Tensor = 1e-4,
     max_trace: float | None = None,
     activation: str | None = None,
     channel_axis: int = 1,

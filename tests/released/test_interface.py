@@ -16,6 +16,8 @@ NEW_DEFAULTS = {
     ("IterNorm", "momentum"): "auto",
     ("ZCANorm", "momentum"): "auto",
     ("CholeskyNorm", "momentum"): "auto",
+    ("SWBN", "alpha"): 1e-4,
+    ("functional.swbn", "alpha"): 1e-4,
     ("functional.inv_sqrt", "T"): None,
 }
 NOW_BY_KEYWORD = {("Whitener.partial_fit", "mask")}  # scikit-learn passes y in its place

@@ -41,7 +41,7 @@ class SWBN(Whitening):
         num_channels: int | None = None,
         *,
         criterion: str = "kl",
-        alpha: float | Tensor = 1e-5,
+        alpha: float | Tensor = 1e-4,
         eps: float = 1e-8,
         momentum: Momentum = 0.05,
         affine: bool | str = True,
