@@ -238,7 +238,7 @@ def test_the_papers_table_is_whole_and_consistent():
 
 
 @pytest.mark.parametrize(
-    ("example", "runs"), [("ssl", "three-epochs"), ("classification", ""), ("few_shot", "")]
+    ("example", "runs"), [("ssl", "byol"), ("classification", ""), ("few_shot", "")]
 )
 def test_the_committed_report_is_that_of_the_committed_records(example, runs):
     report, folder = importlib.import_module(f"{example}_experiment.results").Report(), EXAMPLES / example
