@@ -237,9 +237,7 @@ def test_the_papers_table_is_whole_and_consistent():
             assert row[f"{probe}_whitened"] - row[probe] == pytest.approx(row[f"{probe}_gain"], abs=0.015)
 
 
-@pytest.mark.parametrize(
-    ("example", "runs"), [("ssl", "byol"), ("classification", ""), ("few_shot", "")]
-)
+@pytest.mark.parametrize(("example", "runs"), [("ssl", "byol"), ("classification", ""), ("few_shot", "")])
 def test_the_committed_report_is_that_of_the_committed_records(example, runs):
     report, folder = importlib.import_module(f"{example}_experiment.results").Report(), EXAMPLES / example
     studies, left_out = report.STUDY.collect([folder / "results" / runs])
