@@ -40,14 +40,14 @@ def batches_of(data: Any) -> Iterator[Any]:
 
 def unwrap(x: Any) -> Tensor | np.ndarray:
     """A tensor, or a plain array of real numbers. It shares the memory of x if it can."""
+    if isinstance(x, Tensor):  # first, since older compilers cannot trace the unions below
+        return x
     if isinstance(x, list | tuple) and x and isinstance(x[0], Tensor):
-        x = torch.stack(list(x))
+        return torch.stack(list(x))
     if isinstance(x, list | tuple) and x and hasattr(x[0], "iloc"):
         raise TypeError(
             "input is a list of pandas rows; make a data frame of them, which aligns their labels"
         )
-    if isinstance(x, Tensor):
-        return x
     if hasattr(x, "toarray"):
         raise TypeError("sparse input is not supported, since its whitening is dense; call toarray()")
     if not is_batch(x):

@@ -268,7 +268,7 @@ class Whitener(Transformer, nn.Module):
         """The input that gives `y`, less what it held along directions that were dropped or not kept."""
         self._check_is_fitted()
         labels = () if isinstance(y, Tensor) else containers.labels_of(y)
-        if labels and containers.are_names(labels) and self.channel_axis not in (0, -2):
+        if containers.are_names(labels) and self.channel_axis not in (0, -2):
             names = tuple(self.get_feature_names_out())
             containers.check_labels(labels, names if set(names) == set(labels) else ())
         return self._map(y, self.inverse_matrix, inverse=True)
@@ -282,7 +282,7 @@ class Whitener(Transformer, nn.Module):
         return shift, self.matrix @ (shift - self._origin())
 
     def _map(self, given: Any, matrix: Tensor, inverse: bool) -> Any:
-        x = containers.as_tensor(given if isinstance(given, Tensor) else containers.unwrap(given))
+        x = containers.as_tensor(containers.unwrap(given))
         single = x.dim() == 1
         x = x[None] if single else x
         axis = checks.input_axis(x, 1 if single else self.channel_axis)

@@ -47,7 +47,7 @@ def _root(a: Tensor, degree: int, T: int | None) -> Tensor:
         return a.clone()
     on_host = compat.host_may_look(a)
     if on_host and T is None and spectral.is_small(a) and a.element_size() >= 4:
-        return spectral.root(a, degree, a.dtype)  # in NumPy, which neither autocast nor TF32 reaches
+        return spectral.root(a, degree, a.dtype)  # whose products neither autocast nor TF32 reaches
     wide = widened(a)
     if T is None:
         return (spectral.root if on_host else iterative.root)(wide, degree, a.dtype).to(a.dtype)
