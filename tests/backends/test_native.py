@@ -188,3 +188,26 @@ def test_the_extension_refuses_what_it_has_no_kernel_for(instruction_set, size, 
         pytest.raises(ValueError, match=message),
     ):
         whiten.IterNorm(size).eval()(torch.zeros(200, size))
+
+
+@pytest.mark.parametrize("name", ["native", "portable"])
+def test_only_the_portable_path_takes_a_roots_products_in_pytorch(name):
+    factor = torch.randn(2, 70, 200)
+    a = (factor @ factor.mT).requires_grad_()
+    with entered(name), operands_of("aten::bmm") as products:
+        torch.autograd.grad(whiten.functional.inv_sqrt(a), a, noise(a))
+    assert bool(products) == (name == "portable")
+
+
+@pytest.mark.parametrize("kind", [whiten.IterNorm, whiten.ZCANorm])
+def test_the_extension_finds_the_checksum_that_pytorch_stored(extension, kind):
+    layer, x = kind(24, 3), features((90, 24))
+    layer(x)
+    layer.eval()
+    with operands_of("aten::equal") as comparisons:
+        layer(x)
+    assert not comparisons
+    layer.running_cov.data.mul_(2)
+    with operands_of("aten::equal") as comparisons:
+        layer(x)
+    assert comparisons
