@@ -189,6 +189,19 @@ def test_the_default_groups_suit_the_width(width, size):
     assert whiten.convert(nn.BatchNorm1d(width), whiten.SWBN, num_channels=1).num_channels == 1
 
 
+@pytest.mark.parametrize(
+    ("layer", "sizes"),
+    [
+        (whiten.IterNorm, [16] * 5),
+        (whiten.ZCANorm, [16, 16, 8, 4, 4]),
+        (whiten.CholeskyNorm, [4, 4, 2, 2, 2]),
+    ],
+)
+def test_exact_whitening_takes_smaller_groups_in_wide_layers(layer, sizes):
+    widths = 32, 128, 256, 512, 2048
+    assert [whiten.convert(nn.BatchNorm1d(width), layer).num_channels for width in widths] == sizes
+
+
 def test_a_width_that_cannot_be_split_says_that_it_is_not_whitened():
     with pytest.warns(UserWarning, match="257 features"):
         assert whiten.convert(nn.BatchNorm1d(257), whiten.IterNorm).num_channels == 1

@@ -16,6 +16,7 @@ from .._core.compat import BatchNorm, hook_state
 from .._layers.base import Whitening
 from .._layers.cholesky import CholeskyNorm
 from .._layers.decorrelation import Decorrelation
+from .._layers.zca import ZCANorm
 from .._statistics import colouring, inherited
 from . import fusing, timm_norms
 from .surgery import check_model, defined_by, describe, full_name, has_hooks
@@ -24,8 +25,11 @@ _TORCH_NORMS = ("torch.nn.modules.batchnorm._BatchNorm", "torch.nn.modules.batch
 _TRANSFORMERS_MODEL = "transformers.modeling_utils.PreTrainedModel"
 _DEFAULT_MOMENTUM = 0.1  # BatchNorm's
 _GROUP_SIZE = 16  # costs about what BatchNorm does, and a batch of 32 vectors has the samples for it
-# A Cholesky factor also rotates the features by a batch's sampling noise, which grows with the group.
-_CHOLESKY_GROUP_SIZE = 4
+# Exact whitening passes on all of a batch's sampling noise, which grows with the group, and a Cholesky factor
+# also rotates the features by it. Wide layers come late in a network, where samples are few. So the groups
+# shrink from the first size to the second as the width grows past `_NARROW`.
+_EXACT_GROUP_SIZES = {ZCANorm: (16, 4), CholeskyNorm: (4, 2)}
+_NARROW = 128
 _LARGEST_GROUP = 256
 
 
@@ -191,8 +195,12 @@ def _names_groups(overrides: dict[str, Any]) -> bool:
     return "num_groups" in overrides or overrides.get("num_channels") is not None
 
 
-def _group_size(width: int, usual: int) -> int:
+def _group_size(width: int, layer: type[Whitening]) -> int:
     """The divisor of `width` that is nearest to the usual size, by their ratio."""
+    usual: float = _GROUP_SIZE
+    for kind, (narrow, wide) in _EXACT_GROUP_SIZES.items():
+        if issubclass(layer, kind):
+            usual = max(narrow * _NARROW / max(width, _NARROW), wide)
     divisors = (size for size in range(2, _LARGEST_GROUP + 1) if width % size == 0)
     size = min(divisors, key=lambda size: abs(math.log(size / usual)), default=1)
     if size == 1 < width:
@@ -210,8 +218,7 @@ def _settings(norm: BatchNorm, layer: type[Whitening], overrides: dict[str, Any]
     automatic = norm.momentum == _DEFAULT_MOMENTUM and issubclass(layer, Decorrelation)
     settings["momentum"] = "auto" if automatic else norm.momentum
     if not _names_groups(overrides):
-        usual = _CHOLESKY_GROUP_SIZE if issubclass(layer, CholeskyNorm) else _GROUP_SIZE
-        settings["num_groups"] = norm.num_features // _group_size(norm.num_features, usual)
+        settings["num_groups"] = norm.num_features // _group_size(norm.num_features, layer)
     if norm.affine and norm.bias is None:
         settings["bias"] = False
     if isinstance(norm, nn.SyncBatchNorm) and overrides.get("sync", True):
