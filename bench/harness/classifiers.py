@@ -16,6 +16,7 @@ Layer = tuple[type[Any], dict[str, Any]] | None
 
 LAYERS: dict[str, Layer] = {
     "BatchNorm": None,
+    "IterNorm": (whiten.IterNorm, {}),  # with the steps that it chooses
     "IterNorm, T=5": (whiten.IterNorm, {"T": 5}),
     "IterNorm, T=10": (whiten.IterNorm, {"T": 10}),
     "ZCANorm": (whiten.ZCANorm, {}),
@@ -116,6 +117,7 @@ class Model(NamedTuple):
 
 _AT_T5 = ("BatchNorm", "IterNorm, T=5", "ZCANorm", "CholeskyNorm")
 _AND_T10 = (*_AT_T5, "IterNorm, T=10")
+_DEFAULTS = ("BatchNorm", "IterNorm", "ZCANorm", "CholeskyNorm", "SWBN")
 
 MODELS = {
     "convolutions": Model(
@@ -124,6 +126,6 @@ MODELS = {
     "mlp": Model("MLP", mlp, 64, 0.05, range(340, 401, 20), range(430, 451, 10), 1024, _AND_T10),
     "ssl": Model("SSL head", ssl_head, 256, 0.05, range(40, 51, 5), range(60, 66, 5), 1024, _AT_T5),
     "resnet": Model(
-        "Pretrained ResNet-18", resnet, 32, 0.01, range(56, 61, 2), range(68, 71, 2), 320, (*_AT_T5, "SWBN")
+        "Pretrained ResNet-18", resnet, 32, 0.01, range(56, 61, 2), range(68, 71, 2), 320, _DEFAULTS
     ),
 }

@@ -45,7 +45,7 @@ CHANGES = {
     "an activation": assigned(activation="relu"),
     "a bound on the trace": assigned(max_trace=2.0),
     "a tensor for alpha": assigned(alpha=torch.tensor(0.1)),
-    "T and criterion": lambda layer: vars(layer).update(T=2, criterion="fro", alpha=0.1),
+    "T and criterion": assigned(T=2, criterion="fro", alpha=0.1),
     "no tracking": assigned(track_running_stats=False),
     "no bias": assigned(bias=None),
     "another weight": partial(swapped, name="weight"),

@@ -73,6 +73,34 @@ def test_an_untrained_batch_norm_gives_the_plain_layer(layer):
     assert error(plain(x), nn.BatchNorm1d(WIDTH)(x)) > 0.2
 
 
+def test_iter_norm_takes_three_steps_before_a_colouring_unless_it_is_told_otherwise():
+    def second_output(**options):
+        converted = pair(whiten.IterNorm, **options)[1]
+        converted(batch(0))
+        return converted.T, converted(batch(1, 64))
+
+    (steps, y), (told, other) = second_output(), second_output(T=5)
+    assert (steps, told) == (3, 5)
+    assert torch.equal(y, second_output(T=3)[1]) and error(y, other) > 0.01
+
+    converted = pair(whiten.IterNorm)[1]
+    converted.reset_parameters()
+    assert converted.T == 5
+    converted.T = 7
+    converted.load_state_dict(pair(whiten.IterNorm, T=7)[1].state_dict())
+    assert converted.T == 7
+
+
+@pytest.mark.parametrize(("fused", "compiled"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize(("items", "share"), [(4, 0.1), (32, 0.32), (128, 0.8)])
+def test_a_coloured_layer_averages_over_more_images(items, share, fused, compiled):
+    converted = whiten.convert(nn.BatchNorm2d(4), whiten.IterNorm, keep_correlations=True, fused=fused)
+    x = batch(0, 2 * items).view(items, 4, 4, 4)
+    converted.num_batches_tracked.fill_(100)
+    (torch.compile(converted, fullgraph=True, backend="eager") if compiled else converted)(x)
+    assert error(converted.running_mean.flatten(), share * x.mean((0, 2, 3))) < 1e-5
+
+
 def test_correlations_can_be_asked_for_and_their_loss_is_not_silent():
     norm, converted = pair(whiten.IterNorm, nn.BatchNorm1d(WIDTH), keep_correlations=True)
     assert error(converted(batch(0)), norm(batch(0))) < 1e-3
@@ -193,10 +221,19 @@ def through_the_meta_device(converted):
     return fresh
 
 
+def through_a_plain_layer(converted):
+    fresh = type(converted)(WIDTH, converted.num_groups)
+    fresh.load_state_dict(converted.state_dict())
+    return fresh
+
+
+def through_a_pickle(converted):
+    return pickle.loads(pickle.dumps(converted))
+
+
 @pytest.mark.parametrize("batches", [0, 2])
 @pytest.mark.parametrize(
-    "copied",
-    [through_an_untrained_model, through_the_meta_device, lambda layer: pickle.loads(pickle.dumps(layer))],
+    "copied", [through_an_untrained_model, through_the_meta_device, through_a_plain_layer, through_a_pickle]
 )
 def test_a_stored_layer_evaluates_and_trains_on(copied, batches):
     converted = pair(whiten.IterNorm)[1]

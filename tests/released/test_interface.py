@@ -13,6 +13,7 @@ WIDER_NARGS = {None: ("?", "+", "*"), 0: ("?", "*"), "?": ("*",), "+": ("*",)}
 
 # What has changed on purpose. CHANGELOG.md gives the upgrade step for each.
 NEW_DEFAULTS = {
+    ("IterNorm", "T"): "auto",  # which is 5 in every layer that a release could make
     ("IterNorm", "momentum"): "auto",
     ("ZCANorm", "momentum"): "auto",
     ("CholeskyNorm", "momentum"): "auto",

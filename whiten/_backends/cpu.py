@@ -108,7 +108,7 @@ class _Kernels:
             self._ask_for_huge_pages(call.y)
         weight, bias = _floats(call.weight), _floats(call.bias)
         tensors = call.x, call.y, call.state, weight, bias, *call.buffers, call.cov, exact_sums
-        fields = *_addresses(tensors), *call.hyper
+        fields = *_addresses(tensors), *call.hyper[:-1]
         self._extension.forward(self._layer(call), torch.get_num_threads(), fields)
 
     def exact_moments(self, call: Call) -> None:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 MOST_MOMENTUM = 0.8  # that a batch earns by its size
-_MOST_PER_ITEM = MOST_MOMENTUM / 32  # of the batch's first axis
 
 
 class Hyperparameters(NamedTuple):
@@ -19,11 +18,12 @@ class Hyperparameters(NamedTuple):
     max_trace: float = math.inf
     per_sample: float = 0.0  # the momentum that each sample of a batch earns
     warmup: float = 0.0  # 1 gives the n-th batch a share of at least 1/n
+    per_item: float = 0.0  # the most that an item of the first axis earns. No kernel reads it
 
     def for_items_of(self, positions: int) -> "Hyperparameters":
         """An image's or a sequence's positions are alike, so it earns only so much, however many it has."""
-        most = _MOST_PER_ITEM / positions
-        return self if self.per_sample <= most else Hyperparameters(*self[:4], most, self.warmup)
+        most = self.per_item / positions
+        return self if self.per_sample <= most else Hyperparameters(*self[:4], most, *self[5:])
 
     def share(self, samples: Tensor, batches: Tensor | None) -> Tensor:
         """The weight in the running statistics of a batch of `samples`, after `batches` earlier ones."""

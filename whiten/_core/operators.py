@@ -24,7 +24,7 @@ from .problem import Form, Geometry, Problem, Recipe, Source, geometry_of
 
 _INPUTS = "Tensor x, Tensor? weight, Tensor? bias"
 _BUFFERS = ", ".join(f"Tensor? {name}" for name in Buffers._fields)
-_NUMBERS = "float eps, float momentum, Tensor? alpha, float max_trace, float per_sample, float warmup"
+_NUMBERS = ", ".join(f"{'Tensor?' if n == 'alpha' else 'float'} {n}" for n in Hyperparameters._fields)
 _COUNT = len(Buffers._fields)
 
 

@@ -24,6 +24,9 @@ Momentum = float | str | None
 # noise allows. Its share is its samples for each channel of a group over this, from 0.1 to 0.8.
 _SAMPLES_PER_CHANNEL = 64
 _LEAST_MOMENTUM = 0.1
+# The most that one image or sequence earns. A colouring undoes the magnification of small directions, which
+# is what makes a stale matrix harmful, so there the noise of few images is the larger error.
+_PER_ITEM, _PER_COLOURED_ITEM = 0.025, 0.01
 
 
 class Whitening(State):
@@ -158,11 +161,9 @@ class Whitening(State):
             names = self._training_names if learning and tracked else self._held_names
         activation = checks.activation(self.activation)
         recipe = Recipe(solver, source, self.num_groups, self.channel_axis, False, ranks, activation)
-        momentum, per_sample, warmup = self._averaging(self._group_size)
+        momentum, *automatic = self._averaging(self._group_size)
         alpha, max_trace = self._step(x) if learning else (0.0, math.inf)
-        hyper = Hyperparameters(
-            checks.positive("eps", self.eps), momentum, alpha, max_trace, per_sample, warmup
-        )
+        hyper = Hyperparameters(checks.positive("eps", self.eps), momentum, alpha, max_trace, *automatic)
         hyper = hyper.for_items_of(gathered) if gathered else hyper
         # Several times faster than `__getattr__`. A parametrization or FSDP moves a parameter elsewhere.
         parameters = self._parameters
@@ -179,15 +180,19 @@ class Whitening(State):
                 raise ValueError(f"{name} is None; a layer has all of its running statistics, or none")
         return Buffers(*found)
 
-    def _averaging(self, size: int) -> tuple[float, float, float]:
-        """The `momentum`, `per_sample` and `warmup` of `Hyperparameters`, for groups of `size`."""
+    def _averaging(self, size: int) -> tuple[float, float, float, float]:
+        """The `momentum`, `per_sample`, `warmup` and `per_item` for groups of `size`."""
         if self.momentum is None:
-            return 0.0, 0.0, 1.0
+            return 0.0, 0.0, 1.0, 0.0
         if not isinstance(self.momentum, str):
-            return checks.share("momentum", self.momentum), 0.0, 0.0
+            return checks.share("momentum", self.momentum), 0.0, 0.0, 0.0
         if self.momentum != "auto":
             raise TypeError(f'momentum must be a number, None or "auto", got {self.momentum!r}')
-        return _LEAST_MOMENTUM, 1 / (_SAMPLES_PER_CHANNEL * size), 1.0
+        per_item = _PER_COLOURED_ITEM if self._is_coloured() else _PER_ITEM
+        return _LEAST_MOMENTUM, 1 / (_SAMPLES_PER_CHANNEL * size), 1.0, per_item
+
+    def _is_coloured(self) -> bool:
+        return self._buffers.get("colouring") is not None
 
     # The first call of a lazy layer
 
@@ -221,7 +226,7 @@ class Whitening(State):
             shown.append("bias=False")
         if self.activation:
             shown.append(f"activation={self.activation!r}")
-        if self._buffers.get("colouring") is not None:
+        if self._is_coloured():
             shown.append("coloured")
         if self._frozen:
             shown.append("frozen")

@@ -7,6 +7,10 @@ from .._solvers.newton_schulz import MAX_T, PLAIN, NewtonSchulz
 from .base import Momentum
 from .decorrelation import Decorrelation
 
+# A batch's correlations are partly sampling noise, which each further step passes on to the output. A network
+# that trains from the start learns to bear that, and a pretrained one loses accuracy by it.
+_STEPS, _COLOURED_STEPS = 5, 3
+
 
 class IterNorm(Decorrelation):
     """Whitening by T Newton-Schulz steps on each batch's covariance (Huang et al., 2019).
@@ -18,7 +22,8 @@ class IterNorm(Decorrelation):
         num_features: the channel count C. If None, the first batch or state dict sets it.
         num_groups: how many runs of adjacent channels are whitened apart.
         num_channels: the group size, as an alternative. It is halved until it divides C.
-        T: the number of steps, 0 to 20. More steps whiten more directions.
+        T: the number of steps, 0 to 20. More steps whiten more directions. "auto" is 5, or 3 in a layer that
+            keeps the correlations of a trained BatchNorm. The attribute is always the number.
         dim: unused. The published layer takes the input's rank here.
         eps: added to the covariance's diagonal.
         momentum: the weight of each new batch in the running statistics; None for their mean over all
@@ -40,7 +45,7 @@ class IterNorm(Decorrelation):
         num_features: int | None = None,
         num_groups: int = 1,
         num_channels: int | None = None,
-        T: int = 5,
+        T: int | str = "auto",
         dim: int | None = None,
         eps: float = 1e-5,
         momentum: Momentum = "auto",
@@ -60,8 +65,23 @@ class IterNorm(Decorrelation):
             num_features, num_groups, num_channels, eps, momentum, affine, bias, activation,
             track_running_stats, channel_axis, fused, sync, process_group, device, dtype,
         )  # fmt: skip
-        self.T = checks.integer("T", T, 0, MAX_T)
+        self.T = T if isinstance(T, str) and T == "auto" else checks.integer("T", T, 0, MAX_T)
         self.dim = None if dim is None else checks.integer("dim", dim, 2, 5)
+
+    @property
+    def T(self) -> Any:
+        """It follows the colouring, so that a state dict brings the steps that its colouring was made for."""
+        if isinstance(self._steps, str) and self._steps == "auto":
+            return _COLOURED_STEPS if self._is_coloured() else _STEPS
+        return self._steps
+
+    @T.setter
+    def T(self, steps: int | str) -> None:
+        self._steps = steps
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles of 0.1.0 have the number under its public name."""
+        super().__setstate__({"_steps" if name == "T" else name: value for name, value in state.items()})
 
     def _solver(self) -> NewtonSchulz:
         return PLAIN[checks.integer("T", self.T, 0, MAX_T)]

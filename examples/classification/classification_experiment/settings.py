@@ -36,7 +36,7 @@ RECIPES = {
     "imagenet": Recipe(256, 90, 450_360, (1 / 3, 2 / 3), 256, 224 / 256),
     "fine-tune": Recipe(32, None, 400, (1 / 2, 3 / 4), 224, 1, pretrained=True),
 }
-FINE_TUNE = {"model": "resnet18", "lr": 1e-3, "calibration_images": 0}
+FINE_TUNE = {"model": "resnet18", "lr": 1e-3, "T": 3, "calibration_images": 0}
 QUICK = {"image_size": 32, "limit": 2000, "batch_size": 64, "steps": 60, "calibration_images": 256}
 
 
