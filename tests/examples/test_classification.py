@@ -122,6 +122,12 @@ def pretrained_flags(tmp_path_factory):
     return "--recipe fine-tune --model locally_pretrained --image-size 32", source.conv1[0].weight
 
 
+@pytest.mark.parametrize(("flags", "steps"), [("iternorm", 3), ("iternorm --T 5", 5), ("zca", 5)])
+def test_the_fine_tuning_recipe_sets_the_steps_of_iter_norm_alone(flags, steps):
+    asked, _ = Settings.parse(f"--data d --out o --recipe fine-tune --norm {flags}".split())
+    assert (asked.T, asked.without_unused()) == (steps, asked)
+
+
 @pytest.mark.parametrize("norm", ["batchnorm", "swbn", "iternorm"])
 def test_fine_tuning_starts_from_the_weights_resumes_and_is_saved(images, tmp_path, pretrained_flags, norm):
     recipe, first_weight = pretrained_flags

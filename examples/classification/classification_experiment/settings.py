@@ -36,7 +36,8 @@ RECIPES = {
     "imagenet": Recipe(256, 90, 450_360, (1 / 3, 2 / 3), 256, 224 / 256),
     "fine-tune": Recipe(32, None, 400, (1 / 2, 3 / 4), 224, 1, pretrained=True),
 }
-FINE_TUNE = {"model": "resnet18", "lr": 1e-3, "T": 3, "calibration_images": 0}
+FINE_TUNE = {"model": "resnet18", "lr": 1e-3, "calibration_images": 0}
+FINE_TUNE_T = 3  # as `whiten.convert` would choose. A record names the number
 QUICK = {"image_size": 32, "limit": 2000, "batch_size": 64, "steps": 60, "calibration_images": 256}
 
 
@@ -81,7 +82,9 @@ class Settings(RunSettings):
 
     @classmethod
     def presets(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        return FINE_TUNE if given.get("recipe") == "fine-tune" else {}
+        if given.get("recipe") != "fine-tune":
+            return {}
+        return FINE_TUNE | ({"T": FINE_TUNE_T} if given.get("norm") == "iternorm" else {})
 
     @property
     def images_per_step(self) -> int:
@@ -125,7 +128,7 @@ def _parser() -> RunParser:
         "which BatchNorms --norm replaces (default: all; in a ResNeXt, first-and-last)",
     )
 
-    presets = " ".join(f"{flag(name)} {value}" for name, value in FINE_TUNE.items())
+    presets = " ".join(f"{flag(name)} {value}" for name, value in (FINE_TUNE | {"T": FINE_TUNE_T}).items())
     recipe_help = (
         f"batch size, length, schedule and augmentation; fine-tune takes timm's weights, and {presets}"
     )
