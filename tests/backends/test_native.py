@@ -199,6 +199,15 @@ def test_only_the_portable_path_takes_a_roots_products_in_pytorch(name):
     assert bool(products) == (name == "portable")
 
 
+def test_a_root_without_the_extension_is_a_fallback_like_any_other(monkeypatch):
+    with native_build.cpu_extension(cpu.Choice(None, "it was not built")):
+        monkeypatch.setenv("WHITEN_BACKEND", "auto")
+        torch.testing.assert_close(whiten.functional.inv_sqrt(4 * torch.eye(3)), torch.eye(3) / 2)
+        monkeypatch.setenv("WHITEN_BACKEND", "kernels")
+        with pytest.raises(RuntimeError, match="not built"):
+            whiten.functional.inv_sqrt(torch.eye(3))
+
+
 @pytest.mark.parametrize("kind", [whiten.IterNorm, whiten.ZCANorm])
 def test_the_extension_finds_the_checksum_that_pytorch_stored(extension, kind):
     layer, x = kind(24, 3), features((90, 24))

@@ -15,6 +15,7 @@ from .. import _backends
 from .._backends import cpu
 from .._core import compat
 from .._core.precision import working_dtype
+from .._core.stages import Refusal
 from .._solvers.matrices import add_symmetric
 from . import iterative
 
@@ -126,7 +127,10 @@ class _Root(torch.autograd.Function):
     def forward(
         ctx: Any, a: Tensor, values: np.ndarray, floored: np.ndarray, V: Tensor, degree: int
     ) -> Tensor:
-        native = V.dtype is torch.float32 and _backends.mode() != "portable" and cpu.choice().extension
+        native = V.dtype is torch.float32 and _backends.mode() != "portable"
+        if native and cpu.choice().extension is None:
+            _backends.report(Refusal(cpu.choice().detail))
+            native = False
         products = cpu.root if native else _portable_root
         ctx.save_for_backward(a, V)
         ctx.rest = products, floored, degree
