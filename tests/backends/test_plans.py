@@ -71,6 +71,19 @@ def test_the_next_call_sees_a_change_to_the_layer(fused_path, kind, change):
     torch.testing.assert_close(statistics(layer), statistics(twin), rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.not_interpreted
+@each_layer
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_call_without_gradients_gives_and_leaves_the_same(fused_path, kind, mode):
+    layer, _, x = used(fused_path, kind)
+    twin = copy.deepcopy(layer)
+    for training in (True, False):
+        with mode():
+            y = layer.train(training)(x.requires_grad_())
+        assert torch.equal(y, twin.train(training)(x)) and not y.requires_grad
+    torch.testing.assert_close(layer.state_dict(), twin.state_dict(), rtol=0, atol=0)
+
+
 INPUTS = {
     "transposed": transposed,
     "with gaps": with_gaps,
@@ -142,6 +155,13 @@ def test_many_batch_sizes_make_one_plan(backend, sizes):
             layer(x[:samples])
             layer(x, mask=torch.arange(len(x)) <= samples)
     assert (backend.runs, backend.prepared) == (sizes, 1)
+
+
+def test_images_of_many_sizes_make_one_plan_for_each_sample_by_itself(backend):
+    layer = whiten.InstanceWhitening(2, T=0)
+    for positions in range(9, 60, 2):
+        layer(torch.randn(3, 2, positions))
+    assert backend.prepared == 1
 
 
 def test_the_sample_side_makes_a_plan_for_each_tile_of_samples(backend):

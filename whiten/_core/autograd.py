@@ -35,7 +35,22 @@ class Whiten(torch.autograd.Function):
         return *plan.backward(geometry, dy, *ctx.saved_tensors, needs), None
 
 
-apply = compat.direct_apply(Whiten)  # torch.func never comes this way
+_apply = compat.direct_apply(Whiten)  # torch.func never comes this way
+
+
+def run(
+    plan: Plan,
+    geometry: Geometry,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    buffers: Buffers,
+    hyper: Hyperparameters,
+) -> Tensor:
+    """Where no gradient is recorded, as in inference or a teacher, autograd would only cost time."""
+    if torch.is_grad_enabled():
+        return _apply(x, weight, bias, (plan, geometry, buffers, hyper))
+    return plan.forward(geometry, x, weight, bias, buffers, hyper).y
 
 
 def backward_by_reference(

@@ -50,7 +50,7 @@ def _whiten(
         except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
             known = None  # not a plain tensor or number, as the checks will say
         if known is not None:
-            return autograd.apply(x, weight, bias, (known, geometry, buffers, hyper))
+            return autograd.run(known, geometry, x, weight, bias, buffers, hyper)
 
     recipe = checks.call(recipe, x, weight, bias, buffers, hyper.eps)
     if x.numel() == 0 and recipe.source is not Source.RANKS:  # a rank must join the collective all the same
@@ -76,7 +76,7 @@ def _whiten(
     problem = operators.describe(
         recipe, geometry.form, x, weight, bias, present, torch.is_tensor(hyper.alpha)
     )
-    return autograd.apply(x, weight, bias, (plan.remember(signature, problem), geometry, buffers, hyper))
+    return autograd.run(plan.remember(signature, problem), geometry, x, weight, bias, buffers, hyper)
 
 
 def _signature(
