@@ -49,4 +49,5 @@ class CholeskyNorm(Decorrelation):
         self.shrinkage = checks.share("shrinkage", shrinkage)
 
     def _solver(self) -> Cholesky:
-        return Cholesky(checks.share("shrinkage", self.shrinkage))
+        # A trained model has channels that have faded away, and that would come to steer their neighbours.
+        return Cholesky(checks.share("shrinkage", self.shrinkage), tapered=self._is_coloured())

@@ -18,13 +18,21 @@ SMALLEST_PIVOT = 8  # in roundings of its channel's variance; a smaller one coun
 
 @dataclasses.dataclass(frozen=True)
 class Cholesky(Solver):
-    """Σ = (1 − shrinkage)(cov + εI) + shrinkage I."""
+    """Σ = (1 − shrinkage)(cov + εI) + shrinkage I.
+
+    If `tapered`, each entry is then multiplied by 2σᵢσⱼ/(σᵢ² + σⱼ²), which keeps Σ positive definite. A faint
+    channel then acts on a strong one only by its own size, as in ZCA, and not as its equal.
+    """
 
     shrinkage: float = 0.0
+    tapered: bool = False
 
     def define(self, cov: Tensor, matrix: Tensor | None, hyper: Hyperparameters) -> Solution:
         identity = torch.eye(cov.shape[-1], dtype=cov.dtype, device=cov.device)
         sigma = (1 - self.shrinkage) * (cov + hyper.eps * identity) + self.shrinkage * identity
+        if self.tapered:
+            v = sigma.diagonal(dim1=1, dim2=2).unsqueeze(1)
+            sigma = sigma * (2 * v.sqrt() * v.sqrt().mT / (v + v.mT))
         fixed = sigma.detach()
         least = SMALLEST_PIVOT * torch.finfo(cov.dtype).eps * fixed.diagonal(dim1=1, dim2=2)
         ridge = torch.full_like(fixed[:, :1, :1], torch.nan)  # which stays where Σ is not finite
@@ -36,18 +44,23 @@ class Cholesky(Solver):
         W = torch.linalg.solve_triangular(L, identity, upper=False).mT
         return Solution(torch.where(ridge.isnan(), torch.nan, W))
 
-    def gains(self, values: Tensor, ridge: Tensor | float, eps: float) -> Tensor:
+    def gains(self, values: Tensor, ridge: Tensor | float, eps: float) -> Tensor | None:
+        if self.tapered:
+            return None
         return ((1 - self.shrinkage) * (values + eps + ridge) + self.shrinkage).rsqrt()
 
     def fills_channels_in_order(self) -> bool:
-        return self.shrinkage < 1e-3  # more spreads a batch over all channels, as a ridge does
+        # More shrinkage spreads a batch over all channels, as a ridge or a taper does.
+        return self.shrinkage < 1e-3 and not self.tapered
 
     def saves(self, matrix: tuple[int, int, int], size: int, padded: bool) -> Shapes:
-        return {"W": matrix, "ridge": (matrix[0], 1)}
+        return {"W": matrix, "ridge": (matrix[0], 1)} | ({"sigma": matrix} if self.tapered else {})
 
     def solve(self, cov: Tensor, matrix: Tensor | None, hyper: Hyperparameters, saved: Saved) -> Solution:
         kept = 1 - self.shrinkage
         sigma = add_to_diagonal(cov.mul_(kept) if self.shrinkage else cov, kept * hyper.eps + self.shrinkage)
+        if self.tapered:
+            saved["sigma"].copy_(sigma.mul_(_taper(sigma)))
         L = _factorise(sigma, saved["ridge"])
         identity = torch.eye(L.shape[-1], dtype=L.dtype, device=L.device)
         return Solution(saved["W"].copy_(torch.linalg.solve_triangular(L, identity, upper=False).mT))
@@ -62,7 +75,19 @@ class Cholesky(Solver):
         S = upper.add(upper.triu(1).mT).mul_((self.shrinkage - 1) / saved["count"])
         B = symmetrise(torch.bmm(torch.bmm(W, S), W.mT))
         diagonal(B).mul_(1 + saved["ridge"])
+        if not self.tapered:
+            return B
+        sigma = saved["sigma"]  # whose diagonal the taper left as it was, and depends on
+        v = diagonal(sigma).unsqueeze(1)
+        through_variances = (B * sigma).mul_((v - v.mT).div_(v + v.mT)).sum(2).div_(diagonal(sigma))
+        diagonal(B.mul_(_taper(sigma))).add_(through_variances)
         return B
+
+
+def _taper(sigma: Tensor) -> Tensor:
+    deviations = diagonal(sigma).sqrt()
+    ratios = deviations.unsqueeze(2) / deviations.unsqueeze(1)
+    return 2 / (ratios + ratios.mT)
 
 
 def _factorise(sigma: Tensor, ridge: Tensor) -> Tensor:
