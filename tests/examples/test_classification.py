@@ -122,7 +122,7 @@ def pretrained_flags(tmp_path_factory):
     return "--recipe fine-tune --model locally_pretrained --image-size 32", source.conv1[0].weight
 
 
-@pytest.mark.parametrize(("flags", "steps"), [("iternorm", 3), ("iternorm --T 5", 5), ("zca", 5)])
+@pytest.mark.parametrize(("flags", "steps"), [("iternorm", None), ("iternorm --T 5", 5), ("zca", 5)])
 def test_the_fine_tuning_recipe_sets_the_steps_of_iter_norm_alone(flags, steps):
     asked, _ = Settings.parse(f"--data d --out o --recipe fine-tune --norm {flags}".split())
     assert (asked.T, asked.without_unused()) == (steps, asked)

@@ -52,13 +52,28 @@ def test_the_first_batch_comes_out_as_from_batch_norm_and_later_ones_nearly(laye
     assert_like_batch_norm(converted, norm)
 
 
-@each_layer
-def test_gradients_are_those_of_the_reference(layer):
+@pytest.mark.parametrize(
+    ("layer", "options"),
+    [*((layer, {}) for layer in LAYERS), (whiten.CholeskyNorm, {"num_groups": 1, "shrinkage": 0.2})],
+)
+def test_gradients_are_those_of_the_reference(layer, options):
     found = []
     for fused in (True, False):
-        converted, x = pair(layer, fused=fused)[1].double(), batch(0, 64).double().requires_grad_()
+        converted, x = pair(layer, fused=fused, **options)[1].double(), batch(0, 64).double().requires_grad_()
         found.append(torch.autograd.grad(converted(x), [x, *converted.parameters()], noise(x)))
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1, 1e12])
+def test_a_coloured_cholesky_layer_is_accurate_on_every_path(fused_path, scale):
+    def results(fused, dtype):
+        layer = pair(whiten.CholeskyNorm, fused=fused)[1].to(fused_path.device, dtype)
+        x = (scale * batch(0, 64)).to(fused_path.device, dtype).requires_grad_()
+        y = layer(x)
+        return y, torch.autograd.grad(y, x, noise(y.float()).to(dtype))[0], layer.eval()(x)
+
+    for found, exact in zip(results(True, torch.float32), results(False, torch.float64), strict=True):
+        assert error(found, exact) < 1e-5
 
 
 @each_layer
@@ -73,22 +88,44 @@ def test_an_untrained_batch_norm_gives_the_plain_layer(layer):
     assert error(plain(x), nn.BatchNorm1d(WIDTH)(x)) > 0.2
 
 
-def test_iter_norm_takes_three_steps_before_a_colouring_unless_it_is_told_otherwise():
-    def second_output(**options):
-        converted = pair(whiten.IterNorm, **options)[1]
-        converted(batch(0))
-        return converted.T, converted(batch(1, 64))
+@pytest.mark.parametrize(("width", "steps"), [(64, 10), (128, 3)])
+def test_iter_norms_steps_follow_the_colouring_unless_they_are_given(width, steps):
+    def converted(**options):
+        layer = whiten.convert(nn.BatchNorm1d(width), whiten.IterNorm, keep_correlations=True, **options)
+        layer(batch(0).view(-1, width))
+        return layer
 
-    (steps, y), (told, other) = second_output(), second_output(T=5)
-    assert (steps, told) == (3, 5)
-    assert torch.equal(y, second_output(T=3)[1]) and error(y, other) > 0.01
+    layer, told, x = converted(), converted(T=5), batch(1, 256).view(-1, width)
+    assert [each.T for each in (layer, told)] == [steps, 5]
+    assert torch.equal(layer(x), converted(T=steps)(x)) and error(layer(x), told(x)) > 0.01
 
-    converted = pair(whiten.IterNorm)[1]
-    converted.reset_parameters()
-    assert converted.T == 5
-    converted.T = 7
-    converted.load_state_dict(pair(whiten.IterNorm, T=7)[1].state_dict())
-    assert converted.T == 7
+    layer.reset_parameters()
+    assert layer.T == 5
+    layer.T = 7
+    layer.load_state_dict(converted(T=7).state_dict())
+    assert layer.T == 7
+
+
+@each_layer
+def test_a_faint_channel_does_not_steer_its_neighbours(layer):
+    """Its weights are so small that one step of Adam can turn it anywhere."""
+    first, turned = batch(0), batch(0)
+    first[:, 0], turned[:, 0] = 1e-2 * noise(first[:, 0], 7), 1e-2 * first[:, 1] / first[:, 1].std()
+    norm, converted = pair(layer)
+    converted(first)
+    assert error(converted(turned)[:, 1], norm(turned)[:, 1]) < 0.1
+
+
+@each_layer
+def test_a_dead_channel_gets_no_gradient_that_adam_would_act_on(layer):
+    norm, x = trained(affine=False), batch(0)
+    norm.running_var[0], x[:, 0] = 0, 1e-11 * noise(x[:, 0], 7)
+    converted = pair(layer, norm)[1]
+    converted(x)
+    x = x[:512].requires_grad_()
+    y = converted(x)
+    y[:, 1:].backward(noise(y[:, 1:]))
+    assert x.grad[:, 0].norm() < 1e-7 * x.grad[:, 1].norm()
 
 
 @pytest.mark.parametrize(("fused", "compiled"), [(False, False), (True, False), (True, True)])

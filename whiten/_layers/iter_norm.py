@@ -7,9 +7,11 @@ from .._solvers.newton_schulz import MAX_T, PLAIN, NewtonSchulz
 from .base import Momentum
 from .decorrelation import Decorrelation
 
-# A batch's correlations are partly sampling noise, which each further step passes on to the output. A network
-# that trains from the start learns to bear that, and a pretrained one loses accuracy by it.
-_STEPS, _COLOURED_STEPS = 5, 3
+_STEPS = 5
+# With a colouring. A batch's correlations are partly sampling noise, which each further step passes on, and
+# which trained layers have not learnt to bear. But a network's first, narrow layers have many samples, and
+# variances so unequal that only many steps keep each channel's scale, as BatchNorm did.
+_COLOURED_STEPS, _NARROW_COLOURED_STEPS, _NARROW = 3, 10, 64
 
 
 class IterNorm(Decorrelation):
@@ -22,8 +24,9 @@ class IterNorm(Decorrelation):
         num_features: the channel count C. If None, the first batch or state dict sets it.
         num_groups: how many runs of adjacent channels are whitened apart.
         num_channels: the group size, as an alternative. It is halved until it divides C.
-        T: the number of steps, 0 to 20. More steps whiten more directions. "auto" is 5, or 3 in a layer that
-            keeps the correlations of a trained BatchNorm. The attribute is always the number.
+        T: the number of steps, 0 to 20. More steps whiten more directions. "auto" is 5. In a layer that
+            keeps a trained BatchNorm's correlations it is 3, or 10 up to 64 channels. The attribute is the
+            number.
         dim: unused. The published layer takes the input's rank here.
         eps: added to the covariance's diagonal.
         momentum: the weight of each new batch in the running statistics; None for their mean over all
@@ -71,9 +74,11 @@ class IterNorm(Decorrelation):
     @property
     def T(self) -> Any:
         """It follows the colouring, so that a state dict brings the steps that its colouring was made for."""
-        if isinstance(self._steps, str) and self._steps == "auto":
-            return _COLOURED_STEPS if self._is_coloured() else _STEPS
-        return self._steps
+        if not (isinstance(self._steps, str) and self._steps == "auto"):
+            return self._steps
+        if self.num_features is None or not self._is_coloured():
+            return _STEPS
+        return _NARROW_COLOURED_STEPS if self.num_features <= _NARROW else _COLOURED_STEPS
 
     @T.setter
     def T(self, steps: int | str) -> None:

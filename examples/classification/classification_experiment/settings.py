@@ -37,7 +37,6 @@ RECIPES = {
     "fine-tune": Recipe(32, None, 400, (1 / 2, 3 / 4), 224, 1, pretrained=True),
 }
 FINE_TUNE = {"model": "resnet18", "lr": 1e-3, "calibration_images": 0}
-FINE_TUNE_T = 3  # as `whiten.convert` would choose. A record names the number
 QUICK = {"image_size": 32, "limit": 2000, "batch_size": 64, "steps": 60, "calibration_images": 256}
 
 
@@ -56,7 +55,7 @@ class Settings(RunSettings):
     norm: str = "batchnorm"
     norm_layers: str | None = None
     norm_group_size: int | None = None
-    T: int = 5
+    T: int | None = 5  # None leaves it to each layer
     swbn_criterion: str = "kl"
     swbn_alpha: float | None = None
     recipe: str = "cifar"
@@ -84,7 +83,7 @@ class Settings(RunSettings):
     def presets(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
         if given.get("recipe") != "fine-tune":
             return {}
-        return FINE_TUNE | ({"T": FINE_TUNE_T} if given.get("norm") == "iternorm" else {})
+        return FINE_TUNE | ({"T": None} if given.get("norm") == "iternorm" else {})
 
     @property
     def images_per_step(self) -> int:
@@ -128,9 +127,10 @@ def _parser() -> RunParser:
         "which BatchNorms --norm replaces (default: all; in a ResNeXt, first-and-last)",
     )
 
-    presets = " ".join(f"{flag(name)} {value}" for name, value in (FINE_TUNE | {"T": FINE_TUNE_T}).items())
+    presets = " ".join(f"{flag(name)} {value}" for name, value in FINE_TUNE.items())
     recipe_help = (
-        f"batch size, length, schedule and augmentation; fine-tune takes timm's weights, and {presets}"
+        f"batch size, length, schedule and augmentation; fine-tune takes timm's weights, each "
+        f"IterNorm layer's own T, and {presets}"
     )
     add(training, "--recipe", recipe_help)
     batch_help = "images per step, over all devices (default: 128, for imagenet 256, for fine-tune 32)"

@@ -61,9 +61,10 @@ def output_shape(network: nn.Module, name: str, image_size: int) -> torch.Size:
 def whitening_layer(kind: str, settings: RunSettings) -> tuple[Any, dict[str, Any]]:
     """The class and the arguments of a layer that `--norm` or `--whiten` names."""
     swbn = {"criterion": settings.swbn_criterion} | ({"alpha": a} if (a := settings.swbn_alpha) else {})
+    steps: dict[str, Any] = {} if settings.T is None else {"T": settings.T}
     layers: dict[str, tuple[Any, dict[str, Any]]] = {
-        "iternorm": (whiten.IterNorm, {"T": settings.T}),
-        "iternorm-reference": (whiten.IterNorm, {"T": settings.T, "fused": False}),
+        "iternorm": (whiten.IterNorm, steps),
+        "iternorm-reference": (whiten.IterNorm, steps | {"fused": False}),
         "swbn": (whiten.SWBN, swbn),
         "zca": (whiten.ZCANorm, {}),
         "zca-newton-schulz": (whiten.ZCANorm, {"solver": "newton_schulz"}),

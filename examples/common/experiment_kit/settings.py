@@ -46,7 +46,7 @@ class RunSettings:
     IN_NAME: ClassVar[tuple[str, ...]]  # those that a sweep always puts in a folder's name
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
-    T: int
+    T: int | None
     norm: str
     norm_group_size: int | None
     swbn_criterion: str

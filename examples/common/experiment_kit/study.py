@@ -186,7 +186,8 @@ class Study:
         return named and (self.data["train"], self.data["test"]) == (train, test)
 
     def label(self, variant: Variant) -> str:
-        details = [f"{name}={value}" for name, value in variant.changes().items() if name != "norm"]
+        changes = {name: "auto" if value is None else value for name, value in variant.changes().items()}
+        details = [f"{name}={value}" for name, value in changes.items() if name != "norm"]
         return ", ".join([NORMS[variant.norm], *details])
 
     def accuracy(self, results: Sequence[Mapping[str, Any]], name: str, images: int) -> Estimate:
@@ -229,7 +230,7 @@ class Study:
         return *cls._experiment_key(settings), settings.seed
 
     def _variant_order(self, variant: Variant) -> tuple[object, ...]:
-        return list(NORMS).index(variant.norm), variant.T, variant.swbn_alpha or 0, self.label(variant)
+        return list(NORMS).index(variant.norm), variant.T or 0, variant.swbn_alpha or 0, self.label(variant)
 
 
 def _record_files(paths: Sequence[Path]) -> list[Path]:
