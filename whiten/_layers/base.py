@@ -161,10 +161,14 @@ class Whitening(State):
             names = self._training_names if learning and tracked else self._held_names
         activation = checks.activation(self.activation)
         recipe = Recipe(solver, source, self.num_groups, self.channel_axis, False, ranks, activation)
-        momentum, *automatic = self._averaging(self._group_size)
-        alpha, max_trace = self._step(x) if learning else (0.0, math.inf)
-        hyper = Hyperparameters(checks.positive("eps", self.eps), momentum, alpha, max_trace, *automatic)
-        hyper = hyper.for_items_of(gathered) if gathered else hyper
+        eps = checks.positive("eps", self.eps)
+        if solver is None:
+            hyper = Hyperparameters(eps, 0.0)
+        else:
+            momentum, *automatic = self._averaging(self._group_size)
+            step = self._step(x) if learning else (0.0, math.inf)
+            hyper = Hyperparameters(eps, momentum, *step, *automatic)
+            hyper = hyper.for_items_of(gathered) if gathered else hyper
         # Several times faster than `__getattr__`. A parametrization or FSDP moves a parameter elsewhere.
         parameters = self._parameters
         weight = parameters["weight"] if "weight" in parameters else self.weight  # noqa: SIM401

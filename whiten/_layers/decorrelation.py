@@ -84,6 +84,8 @@ class Decorrelation(Whitening):
         if self._replaced_meta:  # whoever assigned the tensors has finished
             self._replaced_meta.clear()
         if recipe.source is Source.RUNNING:
+            if running.is_known_solved(self._buffers):
+                return weight
             if torch.compiler.is_compiling() and compat.is_exporting():
                 self._refresh_for_export()
             elif self._buffers.get("running_cov") is not None:

@@ -49,6 +49,16 @@ def refresh(running: Running, solver: Solver, eps: float) -> None:
         _solve(running, solver, eps, waits=True)
 
 
+def is_known_solved(buffers: dict[str, Tensor | None]) -> bool:
+    """The usual answer on a CPU, for half the host time of `refresh_for_evaluation`."""
+    if not compat.is_plain_eager():
+        return False
+    cov, power, solved = buffers["running_cov"], buffers["running_power"], buffers["solved_checksum"]
+    if cov is None or power is None or solved is None:
+        return False
+    return cov.is_cpu and cpu.has_checksum(cov, power, solved)
+
+
 def refresh_for_evaluation(running: Running, solver: Solver, eps: float, frozen: bool) -> None:
     """`refresh` as PyTorch's mode allows. A CUDA graph takes a `frozen` layer's matrix as it is."""
     if compat.is_traced():
