@@ -87,9 +87,9 @@ def forward_launches(
     """What `layer(x)` would launch on such a GPU. `x` is on the CPU, and is not read."""
     from whiten._backends.cuda.schedule import BUFFERS, Schedule  # and with them Triton
 
-    with mock.patch.object(autograd, "apply", return_value=x) as apply:
+    with mock.patch.object(autograd, "run", return_value=x) as run:
         layer(x)
-    planned, geometry, *_ = apply.call_args.args[-1]
+    planned, geometry, *_ = run.call_args.args
     problem = dataclasses.replace(planned.problem, padded=planned.problem.size > TILE)
     schedule = Schedule(problem, multiprocessors, overlap=capability >= 90)
     launches = schedule.series(forward_stages(problem.recipe)).launches
