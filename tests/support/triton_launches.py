@@ -146,6 +146,8 @@ class Machine:
         settings = {
             name: getattr(call.layer, name, None) for name in ("eps", "momentum", "alpha", "max_trace")
         }
+        if not call.layer.training:
+            settings["momentum"] = 0.0
         given = {
             "x": call.x,
             **settings,
