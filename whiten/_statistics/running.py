@@ -50,7 +50,7 @@ def refresh(running: Running, solver: Solver, eps: float) -> None:
 
 
 def is_known_solved(buffers: dict[str, Tensor | None]) -> bool:
-    """The usual answer on a CPU, for half the host time of `refresh_for_evaluation`."""
+    """The usual answer on a CPU, without the preparations of `refresh_for_evaluation`."""
     if not compat.is_plain_eager():
         return False
     cov, power, solved = buffers["running_cov"], buffers["running_power"], buffers["solved_checksum"]
